@@ -11,7 +11,12 @@ pub const SPEC: ServiceSpec = ServiceSpec {
     name: "decider",
     program: "bulkhead-decider",
     privileges: Privileges::with(&[Syscalls::Accept, Syscalls::Listen, Syscalls::StoreFiles]),
-    mounts: &[Mount::WholeBus, Mount::BoxFolder(HISTORY_FOLDER), Mount::BoxFolder(LOG_FOLDER)],
+    mounts: &[
+        Mount::WholeBus,
+        Mount::SharedFolder(HISTORY_FOLDER),
+        Mount::SharedFolder(LOG_FOLDER),
+        Mount::Siblings,
+    ],
     listeners: &[Listener::Private(RELOAD_SOCKET)],
     // It has a gateway killed that does not close a forbidden connection.
     makes_requests: true,

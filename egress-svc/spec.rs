@@ -4,6 +4,9 @@ use crate::{
     Checkpoint, Claim, Mount, NetworkAccess, Privileges, Role, ServiceSpec, Syscalls, mcp, shell,
 };
 
+/// The supervisor hands over each connection to a granted port of the host here.
+pub const HOST_PORTS_SOCKET: &str = "host-ports.sock";
+
 /// Its listeners are TCP and UDP sockets of the box's networks, which the supervisor makes.
 pub const SPEC: ServiceSpec = ServiceSpec {
     name: "egress",
@@ -29,6 +32,7 @@ pub const SPEC: ServiceSpec = ServiceSpec {
         Mount::Socket(shell::NOTICE_SOCKET),
         Mount::NamesAndRoots,
         Mount::Socket(mcp::HTTP_SOCKET),
+        Mount::Granted,
     ],
     // It has a secret read again that may have been renewed.
     makes_requests: true,

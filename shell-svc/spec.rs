@@ -28,6 +28,7 @@ pub const SPEC: ServiceSpec = ServiceSpec {
         Mount::Socket(python::SOCKET),
         Mount::Socket(mcp::STDIO_SOCKET),
         Mount::RuntimeFolder(STEPS_FOLDER),
+        Mount::Granted,
     ],
     listeners: &[
         Listener::Public(ALIAS_SOCKET),

@@ -30,7 +30,16 @@ const STORED_OF_AN_ASK: [&str; 9] = [
 ];
 const LEFT_OUT_OF_AN_ASK: [&str; 4] = ["traceparent", "inspects", "content", "estimates"];
 /// These hold a credential, a key or an environment, so neither they nor the messages inside them derive `Debug`.
-const SECRET: [&str; 6] = ["Attach", "EgressSetup", "Portable", "Secret", "ShellSetup", "StartJob"];
+const SECRET: [&str; 8] = [
+    "ApplyGrants",
+    "Attach",
+    "EgressSetup",
+    "Granted",
+    "Portable",
+    "Secret",
+    "ShellSetup",
+    "StartJob",
+];
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 const OPTIONAL: &str = r#"#[serde(default, skip_serializing_if = "crate::is_default")]"#;
 

@@ -104,6 +104,10 @@ impl Connections {
         Self { open: Mutex::default(), outstanding: 0.into(), jobs, queue: queue.into() }
     }
 
+    pub fn are_none(&self) -> bool {
+        lock(&self.open).is_empty()
+    }
+
     pub fn has_room_for(&self, number: u64) -> bool {
         let open = lock(&self.open);
         open.len() < MAX_CONNECTIONS || open.contains_key(&number)

@@ -21,6 +21,7 @@ mod scorer;
 mod service;
 mod session;
 mod setup;
+mod siblings;
 #[cfg(test)]
 mod tests;
 mod tools;

@@ -45,6 +45,11 @@ const APPROVALS: ChannelKind = ChannelKind {
     limit: 16,
     serve: |handler, channel| approvals::serve(handler.decider().approvals(), &channel),
 };
+const SIBLINGS: ChannelKind = ChannelKind {
+    name: "siblings",
+    limit: 1024,
+    serve: |handler, channel| handler.decider().serve_sibling(&channel),
+};
 
 /// What the handlers of all roles share.
 pub struct Listeners {
@@ -87,6 +92,10 @@ impl Listeners {
         }
         grpc::listen(setup, |role| self.handler(role))?;
         Ok(endpoints)
+    }
+
+    pub fn listen_to_siblings(&self, socket: &Path) -> io::Result<()> {
+        self.accept(Role::Unspecified, socket, SIBLINGS)
     }
 
     fn handler(&self, role: Role) -> RoleHandler {

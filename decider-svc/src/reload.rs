@@ -1,5 +1,5 @@
-//! Serves `bulkhead policy reload` and `reset`, and reports of labelled content in git, on a socket
-//! that only the operator can reach.
+//! Serves `bulkhead policy reload` and `reset`, changes of the grants, and reports of labelled content in git, on
+//! a socket that only the operator can reach.
 
 use std::os::unix::net::UnixListener;
 
@@ -7,13 +7,14 @@ use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decide
 use bulkhead_bus::{Channel, ChannelError, DEADLINE, VERSION, text};
 use bulkhead_policy::history::WriteError;
 use bulkhead_policy::journal::Setting;
-use bulkhead_policy::policy::{LoadError, Policy};
+use bulkhead_policy::policy::LoadError;
 use bulkhead_policy::record::Record;
+use bulkhead_policy::vocabulary::VocabularyError;
 
 use crate::audit::Log;
 use crate::decider::{ChangeError, Decider};
 use crate::restart_state::RestartState;
-use crate::setup::{policy_name, separate_callers};
+use crate::setup::{load_policy, policy_name, separate_callers};
 
 #[derive(Debug, thiserror::Error)]
 enum ReloadError {
@@ -36,6 +37,8 @@ enum ReloadError {
     #[error("the policy cannot be kept: {0}")]
     NotKept(std::io::Error),
     #[error(transparent)]
+    Labels(#[from] VocabularyError),
+    #[error(transparent)]
     Change(#[from] ChangeError),
 }
 
@@ -52,7 +55,7 @@ pub struct Reloader<'a> {
 /// What the policy in force was loaded from.
 pub struct InForce {
     pub policy: decider_setup::Policy,
-    /// Only their `git_objects` can differ from the set-up's.
+    /// They have the set-up's names, and perhaps more patterns and `git_objects`.
     pub labels: Vec<decider_setup::Label>,
 }
 
@@ -83,14 +86,15 @@ impl Reloader<'_> {
             self.decider.reset(rule)?;
             return Ok(Vec::new());
         }
-        let labels = self.with_git_objects_of(&request.labels);
-        let is_only_labels = request.policy.is_none() && !request.labels.is_empty();
-        if is_only_labels && labels == self.in_force.labels {
+        let labels = self.grown_by(&request.labels);
+        let is_reload = request.policy.is_some() || request.labels.is_empty();
+        let grants = request.grants.unwrap_or_else(|| self.in_force.policy.grants.clone());
+        if !is_reload && labels == self.in_force.labels && grants == self.in_force.policy.grants {
             return Ok(Vec::new());
         }
-        let policy =
-            if is_only_labels { Some(self.in_force.policy.clone()) } else { request.policy };
-        let reloaded = self.reload(policy.as_ref(), &labels, !is_only_labels);
+        let policy = if is_reload { request.policy } else { Some(self.in_force.policy.clone()) };
+        let policy = policy.map(|policy| decider_setup::Policy { grants, ..policy });
+        let reloaded = self.reload(policy.as_ref(), &labels, is_reload);
         let name = policy_name(self.setup);
         self.log.push(vec![match &reloaded {
             Ok(_) => Record::control("policy_installed", name, None),
@@ -98,14 +102,19 @@ impl Reloader<'_> {
         }]);
         let (notices, warnings) = reloaded?;
         self.in_force = InForce { policy: policy.unwrap_or_default(), labels };
-        Ok(if is_only_labels { notices } else { [warnings, notices].concat() })
+        Ok(if is_reload { [warnings, notices].concat() } else { notices })
     }
 
-    /// The labels in force, with the repositories that are new. None is taken away while the box runs.
-    fn with_git_objects_of(&self, reported: &[decider_setup::Label]) -> Vec<decider_setup::Label> {
+    /// The labels in force, with the patterns and the repositories that are new. None is taken away while the box runs.
+    fn grown_by(&self, reported: &[decider_setup::Label]) -> Vec<decider_setup::Label> {
         let mut labels = self.in_force.labels.clone();
         for label in &mut labels {
             let own = reported.iter().filter(|new| new.name == label.name);
+            for pattern in own.clone().flat_map(|new| &new.patterns) {
+                if !label.patterns.contains(pattern) {
+                    label.patterns.push(pattern.clone());
+                }
+            }
             for objects in own.flat_map(|new| &new.git_objects) {
                 if label.git_objects.iter().all(|known| known.git_folder != objects.git_folder) {
                     label.git_objects.push(objects.clone());
@@ -128,8 +137,8 @@ impl Reloader<'_> {
         };
         let new = new.filter(is_guarded).ok_or(ReloadError::OtherFile)?;
         let vocabulary = self.decider.vocabulary();
-        let (policy, warnings) = Policy::load(&new.path, &new.text, vocabulary)?;
-        let policy = policy.for_run(self.setup.shadow).with_git_objects(labels, vocabulary);
+        let (policy, warnings) = load_policy(self.setup, new, vocabulary)?;
+        let policy = policy.with_git_objects(labels, vocabulary);
         let notices = policy.source().warnings(&policy.all_git_notices());
         let mut warnings = policy.source().warnings(&warnings);
         warnings.extend(policy.shadow_notice());
@@ -143,6 +152,9 @@ impl Reloader<'_> {
         let is_new = |named: &NamedPath| {
             let path = text::path(named.text.as_bytes());
             !known.clone().any(|old| path.starts_with(old))
+                && !new
+                    .grants
+                    .contains(&vocabulary.home.canonical(named.text.trim_end_matches('/')))
         };
         warnings.extend(policy.named_paths(&vocabulary.home).into_iter().filter(is_new).map(
             |named| {
@@ -155,6 +167,8 @@ impl Reloader<'_> {
         // A policy that is about to be refused must not be left for the next decider.
         self.decider.history().health()?;
         self.restart_state.keep_policy(new, labels).map_err(ReloadError::NotKept)?;
+        // A granted folder's files get their labels before any rule permits them.
+        vocabulary.replace_labels(labels)?;
         warnings.extend(self.decider.install(
             policy,
             Setting::new(self.setup, new, labels),

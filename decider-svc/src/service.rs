@@ -10,7 +10,7 @@ use std::time::Duration;
 use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
 use bulkhead_bus::{Channel, Endpoint};
-use bulkhead_policy::history::{History, Store, SystemClock};
+use bulkhead_policy::history::{History, Store, SystemClock, Turns};
 use bulkhead_policy::journal::{Entry, Series, Setting};
 use bulkhead_policy::policy::{LoadError, Policy, large_stack_thread};
 use bulkhead_policy::record::Record;
@@ -23,7 +23,8 @@ use crate::peers::PeerRegistry;
 use crate::reload::{InForce, Reloader};
 use crate::restart_state::{RestartState, Restored};
 use crate::scorer::Scorer;
-use crate::setup::{policy_name, separate_callers};
+use crate::setup::{load_policy, policy_name, separate_callers};
+use crate::siblings::Siblings;
 use crate::tools::Tools;
 
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +47,7 @@ struct Run<'a> {
     is_restarted: bool,
     log: Arc<Log>,
     listeners: Listeners,
+    siblings: Option<Arc<Siblings>>,
 }
 
 /// The decider, each role's end of the bus, the report for the launcher, and the policy's source.
@@ -59,10 +61,12 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let export = setup.exports.then(Export::start).transpose()?;
     let is_restarted = launch.setup.restarts > 0;
     let first = if is_restarted { "box_resumed" } else { "box_started" };
-    let log = Log::open(setup, Record::control(first, &setup.box_id, None), export.clone())?;
+    let first = Record::control(first, &setup.box_id, None);
+    let siblings = Siblings::meet(setup)?;
+    let log = Log::open_shared(setup, first, export.clone(), siblings.clone())?;
     let log = Arc::new(log);
     let listeners = Listeners { log: Arc::clone(&log), export, peers: Arc::default() };
-    let run = Run { setup, is_restarted, log, listeners };
+    let run = Run { setup, is_restarted, log, listeners, siblings };
     let served = std::thread::scope(|scope| {
         let serve = || run.serve(descriptors, &launch.control);
         join(large_stack_thread("control".into()).spawn_scoped(scope, serve))?
@@ -148,11 +152,9 @@ impl Run<'_> {
         // The box's start waits for these, so they run at once. The policy needs the processor, and
         // the rest mostly the disk.
         let (policy, store, endpoints) = std::thread::scope(|scope| {
-            let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {
-                let has_run = setup.has_history || self.is_restarted;
-                let store = Store::open(Path::new(&setup.history_folder), has_run);
-                (store, self.listeners.listen(setup))
-            });
+            let opening = Builder::new()
+                .name("open".into())
+                .spawn_scoped(scope, || (self.open_store(), self.listeners.listen(setup)));
             let policy = self.load_policy(&setup.policy.clone().unwrap_or_default(), &vocabulary);
             join(opening).map(|(store, endpoints)| (policy, store, endpoints))
         })?;
@@ -180,10 +182,14 @@ impl Run<'_> {
                 _ => setup.labels.clone(),
             },
         };
+        if in_force.labels != setup.labels {
+            vocabulary.replace_labels(&in_force.labels)?;
+        }
         let policy = policy.with_git_objects(&in_force.labels, &vocabulary);
         let ahead = Duration::from_secs(setup.clock_ahead_seconds);
         let clock = SystemClock::new(ahead, &setup.boot_id);
-        let (history, gaps) = History::open(store, &policy, Box::new(clock))?;
+        let turns = self.siblings.clone().map(|siblings| siblings as Arc<dyn Turns>);
+        let (history, gaps) = History::open_shared(store, &policy, Box::new(clock), turns)?;
         started.warnings.extend(policy.source().warnings(&policy.gap_warnings(&gaps)));
         started.warnings.extend(policy.source().warnings(&policy.all_git_notices()));
         if setup.shadow {
@@ -211,11 +217,22 @@ impl Run<'_> {
         );
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles);
         Ok((
-            decider.with_content_checks(scorer, setup.placeholders.clone()),
+            decider
+                .with_content_checks(scorer, setup.placeholders.clone())
+                .with_siblings(self.siblings.clone()),
             endpoints,
             started,
             in_force,
         ))
+    }
+
+    fn open_store(&self) -> Result<Store, ServiceError> {
+        if let Some(siblings) = &self.siblings {
+            self.listeners.listen_to_siblings(&siblings.own_socket())?;
+            siblings.take()?;
+        }
+        let has_run = self.setup.has_history || self.is_restarted;
+        Ok(Store::open(Path::new(&self.setup.history_folder), has_run)?)
     }
 
     /// Returns the policy with its warnings. A refusal is logged.
@@ -225,13 +242,13 @@ impl Run<'_> {
         vocabulary: &Vocabulary,
     ) -> Result<(Policy, Vec<String>), LoadError> {
         let (policy, warnings) =
-            Policy::load(&file.path, &file.text, vocabulary).inspect_err(|error| {
+            load_policy(self.setup, file, vocabulary).inspect_err(|error| {
                 let name = policy_name(self.setup);
                 let refusal = error.to_string();
                 self.log.push(vec![Record::control("policy_refused", name, Some(&refusal))]);
             })?;
         let warnings = policy.source().warnings(&warnings);
-        Ok((policy.for_run(self.setup.shadow), warnings))
+        Ok((policy, warnings))
     }
 }
 

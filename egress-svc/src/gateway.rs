@@ -38,6 +38,7 @@ pub struct Gateway {
     /// One permit for each byte of request bodies that may be held.
     pub held_bytes: Arc<Semaphore>,
     tunnels: Vec<Destination>,
+    granted_file: String,
     pub notices: Arc<Notices>,
     notice_threads: BlockingPool,
 }
@@ -76,14 +77,18 @@ impl Gateway {
             slots: Arc::new(Semaphore::new(limits.connections)),
             held_bytes: Arc::new(Semaphore::new(limits::ALL_HELD_BYTES)),
             tunnels: setup.tunnels.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?,
+            granted_file: setup.granted_file,
             notices,
             notice_threads: BlockingPool::new(limits::NOTICE_THREADS),
         })
     }
 
-    /// Whether `[network] tunnels` lists the server, so that its traffic is relayed unread.
+    /// Whether `[network] tunnels` or a grant lists the server, so that its traffic is relayed unread.
     pub fn is_opaque_tunnel(&self, server: &Server) -> bool {
-        self.tunnels.iter().any(|entry| entry.matches(&server.host, server.port, "/"))
+        let lists = |entry: &Destination| entry.matches(&server.host, server.port, "/");
+        let granted = bulkhead_checkpoint::read_granted(&self.granted_file).tunnels;
+        self.tunnels.iter().any(lists)
+            || granted.iter().flat_map(|it| it.parse()).any(|it| lists(&it))
     }
 
     /// Has the sentence printed by the command that connected from `client_port`.

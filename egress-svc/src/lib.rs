@@ -110,6 +110,7 @@ fn start(
 ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
     let notices = Notices::new(notices);
     let launcher = descriptors.channel()?;
+    let host_ports = if setup.granted_file.is_empty() { None } else { descriptors.0.next_back() };
     let connections = Connections::start(endpoint, limits.requests)?;
     let networks = std::mem::take(&mut setup.networks);
     let targets = std::mem::take(&mut setup.targets);
@@ -117,9 +118,12 @@ fn start(
     let run_id = setup.run_id.clone();
     let relays_to_log = setup.relays_to_log;
     let gateway = Arc::new(Gateway::new(setup, notices, connections, launcher, limits)?);
-    let receivers =
+    let listening =
         networks.into_iter().map(|network| client::listen(&gateway, network, &mut descriptors));
-    let receivers = receivers.collect::<Result<_, _>>()?;
+    let (networks, receivers) = listening.collect::<Result<_, _>>()?;
+    if let Some(listener) = host_ports {
+        client::serve_host_ports(Arc::clone(&gateway), networks, listener.into())?;
+    }
     let settings =
         Settings { targets, files: descriptors.0.collect(), box_id, run_id, relays_to_log };
     Telemetry::start(

@@ -1,24 +1,23 @@
 //! `bulkhead approve`. All text in a question, apart from a rule's, comes from an agent and must be escaped.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use bulkhead_config::HostEnv;
+use bulkhead_preset::KnownBox;
 use bulkhead_proto::text::{printable, printable_json};
 use bulkhead_proto::v1::questions::Question;
-use bulkhead_proto::v1::{Answer, Questions};
-use bulkhead_proto::{APPROVALS_SOCKET, VERSION};
 use clap::Args;
 use humantime::format_duration;
 use rustix::termios::{QueueSelector, tcflush};
 use serde_json::json;
 
 use crate::options::Which;
-use crate::paths::BUS;
-use crate::{Result, output, running};
+use crate::questions::{self, Choice};
+use crate::{Result, output};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
@@ -50,25 +49,18 @@ pub(crate) struct Options {
     follow: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Choice {
-    Deny,
-    Once,
-    Timed(Duration),
-    Wider(Duration),
-}
-
-/// Talks to the decider of the running box.
+/// Talks to the decider of each of the box's runs.
 struct ApprovalClient {
-    box_dir: PathBuf,
+    known: KnownBox,
+    /// The box directory of each question that was last listed, by its id.
+    owners: BTreeMap<String, PathBuf>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
-    let client = ApprovalClient {
-        box_dir: bulkhead_config::locate_box_dir(&options.which.path()?, &operator)?,
-    };
-    let mut questions = client.send(Answer::default())?;
+    let mut client =
+        ApprovalClient { known: options.which.find(&operator)?, owners: BTreeMap::new() };
+    let mut questions = client.list()?;
     if let Some(id) = &options.id {
         // An empty id would only ask for the list.
         let question = questions.iter().find(|it| it.id == *id).ok_or_else(|| {
@@ -107,41 +99,38 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
             None if options.follow => std::thread::sleep(FOLLOW_INTERVAL),
             None => return Ok(ExitCode::SUCCESS),
         }
-        questions = match client.send(Answer::default()) {
+        // A project may have got a further run.
+        if let Ok(known) = options.which.find(&operator) {
+            client.known = known;
+        }
+        questions = match client.list() {
             Ok(questions) => questions,
-            Err(_) if bulkhead_config::running_pid(&client.box_dir)?.is_none() => {
-                return Ok(ExitCode::SUCCESS);
-            }
-            // The decider is being restarted.
+            Err(_) if client.known.running().is_empty() => return Ok(ExitCode::SUCCESS),
+            // A decider is being restarted.
             Err(_) => Vec::new(),
         };
     }
 }
 
 impl ApprovalClient {
-    fn send(&self, answer: Answer) -> Result<Vec<Question>> {
-        let decider = running::connect(&self.box_dir, &format!("{BUS}/{APPROVALS_SOCKET}"))?
-            .ok_or("this box is not running, so no request is waiting")?;
-        decider.set_receive_timeout(Some(ANSWER_TIMEOUT))?;
-        let reply =
-            decider.send(&Answer { version: VERSION, ..answer }).and_then(|()| decider.receive());
-        let Questions { questions, refused } =
-            reply.map_err(|error| format!("the box did not answer: {error}"))?;
-        refused.map_or(Ok(questions), |refusal| Err(refusal.into()))
+    fn list(&mut self) -> Result<Vec<Question>> {
+        let running = self.known.running();
+        if running.is_empty() {
+            return Err("this box is not running, so no request is waiting".into());
+        }
+        self.owners.clear();
+        let mut all = Vec::new();
+        for box_dir in running {
+            let own = questions::list(&box_dir, ANSWER_TIMEOUT)?;
+            self.owners.extend(own.iter().map(|question| (question.id.clone(), box_dir.clone())));
+            all.extend(own);
+        }
+        Ok(all)
     }
 
     fn answer(&self, question: &Question, choice: Choice) -> Result<()> {
-        let for_seconds = match choice {
-            Choice::Timed(time) | Choice::Wider(time) => time.as_secs(),
-            Choice::Deny | Choice::Once => 0,
-        };
-        self.send(Answer {
-            id: question.id.clone(),
-            approves: !matches!(choice, Choice::Deny),
-            for_seconds,
-            wider: matches!(choice, Choice::Wider(_)),
-            ..Answer::default()
-        })?;
+        let box_dir = self.owners.get(&question.id).ok_or("that request is no longer waiting")?;
+        questions::answer(box_dir, &question.id, choice, ANSWER_TIMEOUT)?;
         let Question { request, wider_scope, .. } = question;
         let said = match choice {
             Choice::Deny => format!("denied: {request}"),
@@ -185,9 +174,9 @@ fn prompt(client: &ApprovalClient, question: &Question) -> Result<bool> {
     }
 }
 
-fn shown(
-    Question { id, caller, request, rules, is_waiting, seconds_left, wider_scope, .. }: &Question,
-) -> String {
+fn shown(question: &Question) -> String {
+    let Question { id, caller, request, rules, is_waiting, seconds_left, wider_scope, .. } =
+        question;
     let left = format_duration(Duration::from_secs(*seconds_left));
     let state = if *is_waiting {
         format!("it waits another {left}")
@@ -198,7 +187,8 @@ fn shown(
         Some(description) => format!("      rule {}: {description}", rule.id),
         None => format!("      rule {}", rule.id),
     });
-    let lines = [format!("{id}  {request}")].into_iter().chain(rules).chain([
+    let earlier = questions::earlier(question).map(|sentence| format!("      {sentence}"));
+    let lines = [format!("{id}  {request}")].into_iter().chain(rules).chain(earlier).chain([
         format!("      from {caller}; {state}"),
         format!("      wider scope: {wider_scope}"),
     ]);
@@ -216,6 +206,7 @@ fn as_json(question: &Question) -> String {
         is_waiting,
         seconds_left,
         wider_scope,
+        ..
     } = question;
     let rules: Vec<_> = rules
         .iter()

@@ -1,7 +1,6 @@
 //! Puts a run on the box's list, covers it with a snapshot where the view cannot save its changes, and sums up what it
 //! changed.
 
-use std::collections::BTreeSet;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +12,7 @@ use bulkhead_config::Config;
 use bulkhead_proto::text::{self, as_text};
 
 use crate::Result;
-use crate::context::LaunchContext;
+use crate::plan::Plan;
 
 const FILES_SHOWN: usize = 6;
 const HELD_SHOWN: usize = 12;
@@ -86,15 +85,12 @@ pub(crate) fn take_snapshot(config: &Config, run: &Run) -> Result<Vec<String>> {
     }
 }
 
-/// Called by the supervisor before the files checkpoint starts.
-pub(crate) fn list_run(
-    context: &LaunchContext<'_>,
-    run: &Run,
-    governed: &BTreeSet<PathBuf>,
-) -> Result<()> {
-    let mut run = run.clone();
-    if context.saved_run().is_some() {
-        run.record.roots = governed.iter().map(Into::into).collect();
+/// Called by the supervisor before the files checkpoint is given this plan.
+pub(crate) fn list_run(plan: &Plan<'_>) -> Result<()> {
+    let Some(mut run) = plan.context.run.clone() else { return Ok(()) };
+    if plan.context.saved_run().is_some() {
+        run.record.roots = plan.governed.iter().map(Into::into).collect();
+        run.record.left_out.clone_from(&plan.left_out);
         DirBuilder::new().recursive(true).mode(0o700).create(run.store().folder())?;
     }
     Ok(run.save().map(drop)?)

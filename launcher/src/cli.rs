@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
 
 use crate::options::{BoxOptions, Which};
-use crate::{approve, log, profile};
+use crate::{approve, grants, log, profile};
 
 const FIRST_STEPS: &str = "\
 In a project's folder, with no config:
@@ -42,7 +42,11 @@ pub(crate) enum Verb {
         #[arg(short, value_name = "CMD", allow_hyphen_values = true)]
         command: Option<OsString>,
     },
-    /// Write a config and a policy to edit, which later runs in this folder use
+    /// Allow a host, a folder, a port of this machine or a variable, at once and in later runs
+    Allow(grants::command::Allow),
+    /// Take back what `allow` has granted
+    Revoke(grants::command::Revoke),
+    /// Write a config and a policy to edit, which later runs in this project use
     Init {
         /// Write the config here, with the policy beside it, for use with --config
         #[arg(long, value_name = "FILE")]
@@ -104,6 +108,19 @@ pub(crate) enum Verb {
 pub(crate) enum PolicyVerb {
     #[command(flatten)]
     Tool(bulkhead_cli_args::Verb),
+    /// Add a recipe to the policy, with the labels and fields that it needs
+    Add {
+        #[command(flatten)]
+        which: Which,
+        /// Without one, the recipes are listed
+        recipe: Option<String>,
+    },
+    /// Print the default rules
+    Defaults {
+        /// Print the default labels and settings instead
+        #[arg(long)]
+        labels: bool,
+    },
     /// Put the edited policy in force in the running box
     Reload {
         #[command(flatten)]

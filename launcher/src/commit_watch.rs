@@ -10,12 +10,11 @@ use bulkhead_service_spec::decider::RELOAD_SOCKET;
 
 use crate::{Result, policy, running};
 
-/// How often it looks for new repositories, and for an edit of the policy that watches another label.
+/// How often it looks for new repositories, and for a reload of the policy that watches another label.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct CommitWatch {
     committed: CommittedLabels,
-    policy: PathBuf,
     box_dir: PathBuf,
     last_discovery: Instant,
     /// Something was found that the decider has not been told.
@@ -30,10 +29,9 @@ impl CommitWatch {
         if config.labels.is_empty() {
             return None;
         }
-        let policy = config.policy.as_ref()?;
+        config.policy.as_ref()?;
         let mut watch = Self {
             committed,
-            policy: policy.path.clone(),
             box_dir: config.box_dir.clone(),
             last_discovery: Instant::now(),
             has_news: false,
@@ -45,7 +43,8 @@ impl CommitWatch {
 
     pub fn look(&mut self) {
         if self.last_discovery.elapsed() >= DISCOVERY_INTERVAL {
-            self.committed.discover(&std::fs::read_to_string(&self.policy).unwrap_or_default());
+            self.committed
+                .discover(&bulkhead_config::rules_in_force(&self.box_dir).unwrap_or_default());
             self.last_discovery = Instant::now();
         }
         self.has_news |= self.committed.search();

@@ -11,8 +11,9 @@ use bulkhead_proto::v1::{decider_setup, egress_setup};
 use bulkhead_sandbox::{Access, Sandbox};
 use bulkhead_service_spec::Service;
 
+use crate::grants::{Grants, InForce};
 use crate::host::Host;
-use crate::paths::RUN;
+use crate::paths::{RUN, SIBLINGS_FOLDER};
 
 /// The folder in which a sandbox with a root of its own sees files of the runtime directory.
 pub(crate) const OWN: &str = "/.bulkhead";
@@ -43,6 +44,11 @@ pub(crate) struct LaunchContext<'a> {
     pub run: Option<Run>,
     /// The files checkpoint's end of a channel to the reviewer, if that checkpoint is to keep substitutes.
     pub reviewer: Option<Channel>,
+    pub grants: Grants,
+    /// What `grants` gave when the config was loaded.
+    pub first_grants: InForce,
+    /// The job has the terminal, where someone can be asked.
+    pub has_a_person: bool,
 }
 
 impl<'a> LaunchContext<'a> {
@@ -67,7 +73,22 @@ impl<'a> LaunchContext<'a> {
             is_one_command: false,
             run: None,
             reviewer: None,
+            grants: Grants::default(),
+            first_grants: InForce::default(),
+            has_a_person: false,
         }
+    }
+
+    /// Whether other runs may share its history and its log. `--config` may name a project's config too.
+    pub fn has_siblings(&self) -> bool {
+        let config = self.config;
+        self.run.is_some()
+            && (config.checkout.is_some() || config.shared_dir.join(SIBLINGS_FOLDER).exists())
+    }
+
+    /// Whether a folder that is granted during the run can be mounted in its sandboxes.
+    pub fn can_extend_the_view(&self) -> bool {
+        self.config.checkout.is_some() && self.config.has_its_own_view()
     }
 
     /// The run, if the files checkpoint is to save its changes.

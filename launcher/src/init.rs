@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_config::HostEnv;
+use bulkhead_config::{ConfigFile, HostEnv};
 use bulkhead_preset::{Flags, Job, Project, shown};
 use bulkhead_proto::text::{as_text, printable};
 
@@ -27,16 +27,20 @@ pub(crate) fn run(config: Option<&Path>, upgrade: bool, command: &[String]) -> R
     let put_back = || set_aside.iter().for_each(|(file, old)| _ = std::fs::rename(old, file));
     let policy = project.initialise(&path, &command).inspect_err(|_| put_back())?;
     let job = if command.is_empty() { Job::Shell } else { Job::Command(&[]) };
-    let prepared = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job);
+    let checkout = config.is_none().then(|| project.checkout().clone());
+    let file = ConfigFile { checkout, ..ConfigFile::named(&path) };
+    let prepared = bulkhead_preset::prepare(&file, &operator, &Flags::default(), job);
     let prepared = prepared.inspect_err(|_| _ = [&path, &policy].map(std::fs::remove_file));
     let preset = prepared.inspect_err(|_| put_back())?.preset;
     if let Some(preset) = preset {
         preset.describe_in(&path, &policy)?;
     }
 
+    project.remember()?;
+
     let usage = match config {
         Some(_) => "Pass the config with --config.",
-        None => "`bulkhead run` and `bulkhead shell` in this folder now use them.",
+        None => "`bulkhead run` and `bulkhead shell` in this project now use them.",
     };
     let [path, policy] = [path, policy].map(|file| printable(&shown(&file, &operator)));
     writeln!(

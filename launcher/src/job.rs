@@ -10,14 +10,16 @@ use bulkhead_proto::v1::attach::{Command, Words};
 use bulkhead_proto::{Channel, text};
 
 use crate::output;
+use crate::prompt::Prompt;
 
 /// Runs bash through a shell checkpoint, and then `afterwards`. It ends as bash did, unless that returns a failure.
 pub(crate) fn run_shell(
     checkpoint: Channel,
     command: Option<&OsStr>,
+    prompt: Option<Prompt>,
     afterwards: impl FnOnce() -> Option<String>,
 ) -> ExitCode {
-    let ended = run_job(checkpoint, bash(command));
+    let ended = run_job(checkpoint, bash(command), prompt);
     if let Some(failure) = afterwards() {
         return exit_code(Err(failure));
     }
@@ -32,6 +34,7 @@ pub(crate) fn bash(command: Option<&OsStr>) -> Command {
 pub(crate) fn run_job(
     checkpoint: Channel,
     command: Command,
+    prompt: Option<Prompt>,
 ) -> std::result::Result<Ended, ClientError> {
     let on_a_terminal = io::stdin().is_terminal() || io::stdout().is_terminal();
     let names: &[&str] = if on_a_terminal { &["TERM", "COLORTERM"] } else { &[] };
@@ -40,7 +43,7 @@ pub(crate) fn run_job(
     });
     let session =
         client::attach(checkpoint, ClientKind::Operator, command, defaults.collect(), &[])?;
-    session.wait()
+    session.with_overlay(prompt.map(|prompt| Box::new(prompt) as _)).wait()
 }
 
 pub(crate) fn exit_code(ended: std::result::Result<Ended, String>) -> ExitCode {

@@ -3,29 +3,15 @@
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, io};
 
-use bulkhead_config::HostEnv;
-use bulkhead_preset::shown;
+use bulkhead_config::{ConfigFile, HostEnv};
+use bulkhead_policy_schema::parts;
+use bulkhead_preset::{KnownBox, shown};
 use bulkhead_proto::text::as_text;
-use serde::{Deserialize, Serialize};
 
-use crate::context::LaunchContext;
 use crate::options::BoxOptions;
-use crate::{Result, host, output, report};
-
-/// In the box directory.
-const RUN_RECORD: &str = "private/run.json";
-
-/// What the box's latest run started with.
-#[derive(Serialize, Deserialize)]
-struct RunRecord {
-    config: String,
-    workspace: String,
-    engine: String,
-    shadow: bool,
-    clock_ahead: Duration,
-}
+use crate::run_record::{last_workspace, read_record};
+use crate::{Result, host, output, policy, report};
 
 #[derive(Debug, thiserror::Error)]
 enum JoinError {
@@ -60,37 +46,42 @@ enum JoinError {
     Unrecorded,
 }
 
-/// The caller holds the box's lock, and has not yet published its pid. So nobody reads half of this.
-pub(crate) fn record_run(context: &LaunchContext<'_>) -> io::Result<()> {
-    let config = context.config;
-    let record = RunRecord {
-        config: as_text(&config.source.path),
-        workspace: as_text(&config.workspace),
-        engine: config.engine.name().into(),
-        shadow: context.shadow,
-        clock_ahead: context.host.clock_ahead,
-    };
-    let path = config.box_dir.join(RUN_RECORD);
-    let text = serde_json::to_vec(&record)?;
-    // Rewriting a file makes some filesystems flush, which most starts can do without.
-    if fs::read(&path).is_ok_and(|old| old == text) {
-        return Ok(());
+/// The running box that a shell is to join. In a project, a shell that asks for anything else gets a run of its own.
+pub(crate) fn choose(
+    options: &BoxOptions,
+    known: &KnownBox,
+    operator: &HostEnv,
+) -> Result<Option<PathBuf>> {
+    let mut running = known.running().into_iter();
+    if known.file.checkout.is_none() || running.len() == 0 {
+        return Ok(running.next());
     }
-    fs::write(path, text)
+    if has_flags(options, operator)? || options.shadow {
+        return Ok(None);
+    }
+    let workspace = bulkhead_config::read_placement(&known.file, operator)?.workspace;
+    Ok(running.find(|box_dir| last_workspace(box_dir).as_ref() == Some(&workspace)))
+}
+
+fn has_flags(options: &BoxOptions, operator: &HostEnv) -> Result<bool> {
+    Ok(options.flags().are_given() || !options.grants.grants(operator)?.is_empty())
 }
 
 /// Refuses a shell that would not get what it asks for, and tells it what else it could not know.
-pub(crate) fn check(options: &BoxOptions, operator: &HostEnv) -> Result<()> {
-    if options.flags().are_given() {
+pub(crate) fn check(
+    options: &BoxOptions,
+    file: &ConfigFile,
+    box_dir: &Path,
+    operator: &HostEnv,
+) -> Result<()> {
+    if has_flags(options, operator)? {
         return Err(JoinError::Flags.into());
     }
     if options.shadow {
         return Err(JoinError::Shadow.into());
     }
-    let path = options.which.path()?;
-    let box_dir = bulkhead_config::locate_box_dir(&path, operator)?;
-    let wanted = bulkhead_config::read_placement(&path, operator)?;
-    let running = read_record(&box_dir).ok_or(JoinError::Unrecorded)?;
+    let wanted = bulkhead_config::read_placement(file, operator)?;
+    let running = read_record(box_dir).ok_or(JoinError::Unrecorded)?;
     let show = |path: &dyn AsRef<Path>| shown(path.as_ref(), operator);
     if running.config != as_text(&wanted.config.path) {
         return Err(JoinError::Config {
@@ -117,18 +108,24 @@ pub(crate) fn check(options: &BoxOptions, operator: &HostEnv) -> Result<()> {
     }
 
     let mut lines = Vec::new();
-    // A policy that cannot be read does not keep a shell from the one in force.
-    let policy = bulkhead_config::read_policy(&path, operator).ok().flatten();
-    for edited in bulkhead_config::edited_since_start(&box_dir, &wanted.config, policy.as_ref()) {
-        let step = if edited.path == wanted.config.path {
-            "the box starts again"
-        } else {
-            "`bulkhead policy reload`"
-        };
+    let mut edited = |what: String, step: &str| {
         lines.push(format!(
-            "bulkhead: warning: {} has changed, and that is not in force until {step}",
-            show(&edited.path)
-        ));
+            "bulkhead: warning: {what} has changed, and that is not in force until {step}"
+        ))
+    };
+    if bulkhead_config::config_in_force(box_dir).is_some_and(|text| text != wanted.config.text) {
+        edited(show(&wanted.config.path), "the box starts again");
+    }
+    // A policy that cannot be read does not keep a shell from the one in force.
+    if let Ok((Some(own), shared)) = policy::read_rules(file, operator)
+        && let Some(in_force) = bulkhead_config::rules_in_force(box_dir)
+        && in_force != own.text.clone() + &shared
+    {
+        let is_own = parts("", &in_force).first().is_some_and(|part| part.text != own.text);
+        edited(
+            if is_own { show(&own.path) } else { "a shared policy".into() },
+            "`bulkhead policy reload`",
+        );
     }
     if running.shadow {
         lines.push(format!("bulkhead: {}", report::SHADOW_RUN));
@@ -142,20 +139,4 @@ pub(crate) fn check(options: &BoxOptions, operator: &HostEnv) -> Result<()> {
     }
     output::print(&lines);
     Ok(())
-}
-
-/// Keeps a later shell from being told that the reloaded policy is not in force.
-pub(crate) fn record_reload(config: &Path) -> Result<()> {
-    let operator = HostEnv::from_environment()?;
-    let Some(policy) = bulkhead_config::read_policy(config, &operator)? else { return Ok(()) };
-    Ok(bulkhead_config::note_reload(&bulkhead_config::locate_box_dir(config, &operator)?, &policy)?)
-}
-
-/// The workspace of the box's latest run.
-pub fn last_workspace(box_dir: &Path) -> Option<PathBuf> {
-    Some(read_record(box_dir)?.workspace.into())
-}
-
-fn read_record(box_dir: &Path) -> Option<RunRecord> {
-    serde_json::from_slice(&fs::read(box_dir.join(RUN_RECORD)).ok()?).ok()
 }

@@ -1,6 +1,7 @@
 //! The `bulkhead` command: reads the config, builds the box and stands in for its agent.
 //!
-//! Has the operator's rights, and so parses nothing that an agent sends. It is two processes. The one
+//! Has the operator's rights, and so parses nothing that an agent sends, apart from following its screen. It is two
+//! processes. The one
 //! that the operator started stays outside, on the terminal. Its child, the supervisor, is the first
 //! process of the box's namespaces, and starts every service and sandbox.
 
@@ -11,6 +12,7 @@ mod cli;
 mod commit_watch;
 mod context;
 mod describe;
+mod grants;
 pub mod host;
 mod init;
 mod job;
@@ -27,10 +29,15 @@ mod plan;
 mod policy;
 mod policy_input;
 mod profile;
+mod prompt;
+mod questions;
+mod recipes;
 mod report;
 mod run;
+mod run_record;
 mod running;
 mod scores;
+mod slots;
 #[cfg(target_os = "linux")]
 mod standalone;
 pub mod status;
@@ -44,17 +51,18 @@ mod wall_time;
 use std::path::Path;
 use std::process::ExitCode;
 
+use bulkhead_config::{DEFAULT_CONFIG, DEFAULT_RULES};
 pub use bulkhead_service_spec::decider::LOG_FOLDER;
 use clap::{CommandFactory, Parser};
 
 pub use authority::Authority;
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
 pub use describe::describe as describe_box;
-pub use join::last_workspace;
 #[cfg(target_os = "linux")]
 pub use limits::try_cgroup;
 pub use output::print_error;
 pub use plan::SERVER_CACHES;
+pub use run_record::last_workspace;
 pub use scores::find_model;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -84,6 +92,8 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
         Verb::Run { options, args } => run::agent(&options, &args),
         Verb::Shell { options, command } => run::shell(&options, command.as_deref()),
         Verb::Init { config, upgrade, command } => init::run(config.as_deref(), upgrade, &command),
+        Verb::Allow(options) => grants::command::allow(&options),
+        Verb::Revoke(options) => grants::command::revoke(&options),
         Verb::Log(options) => log::run(&options),
         Verb::Approve(options) => approve::run(&options),
         Verb::Policy(PolicyVerb::Tool(bulkhead_cli_args::Verb::Reset(options))) => {
@@ -94,15 +104,15 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
         Verb::Ask(_) => host::hand_over("ask"),
         Verb::Fleet(_) => host::hand_over("fleet"),
         Verb::Console(_) => host::hand_over("console"),
-        Verb::Policy(PolicyVerb::Reload { which }) => {
-            let config = which.path()?;
-            let status = policy::reload(&config)?;
-            join::record_reload(&config).map(|()| status)
+        Verb::Policy(PolicyVerb::Add { which, recipe }) => recipes::add(&which, recipe.as_deref()),
+        Verb::Policy(PolicyVerb::Defaults { labels }) => {
+            print(if labels { DEFAULT_CONFIG } else { DEFAULT_RULES }.as_bytes())
         }
+        Verb::Policy(PolicyVerb::Reload { which }) => policy::reload(&which),
         Verb::Policy(PolicyVerb::GenerateSchema { which, output_dir }) => {
-            policy::generate_schema(&which.path()?, &output_dir)
+            policy::generate_schema(&which, &output_dir)
         }
-        Verb::Status { which, json } => status::show(&which.path()?, json),
+        Verb::Status { which, json } => status::show(&which, json),
         Verb::Checkpoint(CheckpointVerb::Verify { role, config, command }) => {
             (tools.verify)(role.as_deref(), config.as_deref(), &command)
         }

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 use std::time::SystemTime;
 
+use bulkhead_audit_log::FILE_NAME;
 use bulkhead_config::HostEnv;
 use bulkhead_log_reader::{Filter, ShowOptions, find_run, parse_time, show, verify};
 use bulkhead_service_spec::decider::LOG_FOLDER;
@@ -40,21 +41,40 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let config = options.which.path()?;
-    let box_dir = bulkhead_config::locate_box_dir(&config, &HostEnv::from_environment()?)?;
-    let folder = box_dir.join(LOG_FOLDER);
+    let known = options.which.find(&HostEnv::from_environment()?)?;
+    // An earlier release kept a log for each box directory. Those come first, since nothing is added to them.
+    let earlier = known.box_dirs.iter().filter(|it| **it != known.shared_dir);
+    let mut folders: Vec<_> =
+        earlier.chain([&known.shared_dir]).map(|it| it.join(LOG_FOLDER)).collect();
+    folders.retain(|folder| folder.join(FILE_NAME).exists());
+    let current = known.shared_dir.join(LOG_FOLDER);
+    if folders.is_empty() {
+        folders.push(current.clone());
+    }
     if options.verify {
-        output::write_stdout(verify(&folder)?.to_string().as_bytes())?;
+        for folder in &folders {
+            output::write_stdout(verify(folder)?.to_string().as_bytes())?;
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let since = options.since.as_deref().map(|text| parse_time(text, SystemTime::now()));
+    let find = |name| {
+        folders
+            .iter()
+            .rev()
+            .map(|folder| find_run(folder, name))
+            .reduce(|one, other| one.or_else(|error| other.map_err(|_| error)))
+    };
     let filter = Filter {
         denied: options.denied,
         changes: options.changes,
         since: since.transpose()?,
-        run_id: options.run.as_deref().map(|name| find_run(&folder, name)).transpose()?,
+        run_id: options.run.as_deref().and_then(find).transpose()?,
     };
-    let options = ShowOptions { filter, json: options.json, follow: options.follow };
-    show(&folder, &options, &mut std::io::stdout().lock())?;
+    for folder in &folders {
+        let follow = options.follow && *folder == current;
+        let options = ShowOptions { filter: filter.clone(), json: options.json, follow };
+        show(folder, &options, &mut std::io::stdout().lock())?;
+    }
     Ok(ExitCode::SUCCESS)
 }

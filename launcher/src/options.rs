@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use bulkhead_config::HostEnv;
-use bulkhead_preset::{Flags, Host, PRESETS, Project};
+use bulkhead_preset::{Flags, Host, KnownBox, PRESETS};
 use clap::{Args, ValueHint};
 
-use crate::Result;
+use crate::{Result, grants};
 
 #[derive(Args)]
 pub(crate) struct Which {
@@ -43,15 +43,14 @@ pub(crate) struct BoxOptions {
     /// Save no earlier state of any file, so that this run cannot be undone
     #[arg(long)]
     no_undo: bool,
+    #[command(flatten)]
+    pub grants: grants::command::Flags,
 }
 
 impl Which {
-    /// The config of a box that has run.
-    pub fn path(&self) -> Result<PathBuf> {
-        match &self.config {
-            Some(path) => Ok(path.clone()),
-            None => Project::current(&HostEnv::from_environment()?)?.config(),
-        }
+    /// A box that has run, or has rules.
+    pub fn find(&self, host_env: &HostEnv) -> Result<KnownBox> {
+        KnownBox::find(self.config.as_deref(), host_env)
     }
 }
 
@@ -64,6 +63,7 @@ impl BoxOptions {
             ca_files: self.ca_file.clone(),
             publish: self.publish.clone(),
             no_undo: self.no_undo,
+            ..Flags::default()
         }
     }
 }

@@ -8,6 +8,9 @@ pub(crate) const RUN: &str = "run";
 /// Relative to the box directory. It is a symbolic link to the runtime directory of a box that has no namespaces.
 pub(crate) const RUNTIME_DIR_LINK: &str = "private/stage";
 
+/// Relative to the box directory that a project's runs share. Their deciders meet there.
+pub(crate) const SIBLINGS_FOLDER: &str = "private/siblings";
+
 // The rest are relative to the runtime directory.
 
 /// Holds a folder for each checkpoint.
@@ -16,6 +19,10 @@ pub(crate) const BUS: &str = "bus";
 pub(crate) const STATUS_SOCKET: &str = "status.sock";
 /// Holds such a socket for each standalone service, named `<service>-<anything>`.
 pub(crate) const STATUS_FOLDER: &str = "status";
+/// A box's supervisor answers `bulkhead allow` and `revoke` here.
+pub(crate) const GRANTS_SOCKET: &str = "grants.sock";
+/// Leads to [`SIBLINGS_FOLDER`], whose own path may be too long for a socket's.
+pub(crate) const SIBLINGS: &str = "siblings";
 pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
 
 pub(crate) fn bus_folder(checkpoint: Service) -> String {
@@ -24,4 +31,12 @@ pub(crate) fn bus_folder(checkpoint: Service) -> String {
 
 pub(crate) fn bus_socket(checkpoint: Service) -> String {
     format!("{}/bus.sock", bus_folder(checkpoint))
+}
+
+pub(crate) fn granted_folder(checkpoint: Service) -> String {
+    format!("granted/{}", checkpoint.name)
+}
+
+pub(crate) fn granted_file(checkpoint: Service) -> String {
+    format!("{}/granted", granted_folder(checkpoint))
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use bulkhead_config::{Engine, HostEnv};
+use bulkhead_config::{ConfigFile, Engine, HostEnv};
 use bulkhead_preset::{Flags, Job, Project};
 use bulkhead_sandbox::{Backend, seatbelt};
 use bulkhead_service_spec::Service;
@@ -37,13 +37,16 @@ pub(crate) struct Options {
 
 pub(crate) fn print(options: &Options) -> Result<ExitCode> {
     let operator = HostEnv { engine: Engine::Portable, ..HostEnv::from_environment()? };
-    let path = options.config.clone().map_or_else(|| Project::current(&operator)?.prepare(), Ok)?;
+    let file = match &options.config {
+        Some(path) => ConfigFile::named(path),
+        None => Project::current(&operator)?.prepare()?.file,
+    };
     let job = match (&options.config, options.command.as_slice()) {
         (_, []) => Job::Shell,
         (Some(_), words) => Job::Arguments(words),
         (None, words) => Job::Command(words),
     };
-    let config = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job)?.config;
+    let config = bulkhead_preset::prepare(&file, &operator, &Flags::default(), job)?.config;
     let context = LaunchContext {
         runtime_dir: RUNTIME_DIR.into(),
         ..LaunchContext::new(&config, &operator, Host::with(Backend::Seatbelt, Engine::Portable)?)

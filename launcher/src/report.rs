@@ -12,7 +12,7 @@ use bulkhead_sandbox::Backend;
 use crate::context::LaunchContext;
 use crate::plan::{Plan, overlap};
 
-pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the hard denies hold.";
+pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the hard denies and the machine's and the user's rules hold.";
 
 pub(crate) fn compose(
     context: &LaunchContext<'_>,
@@ -164,6 +164,27 @@ pub(crate) fn bypasses(
         warnings.extend(config.tables().flat_map(|table| unseen_uses(table, label)));
     }
     warnings
+}
+
+/// Refuses a direct grant that would lift a forbid of the machine or the user. A preset's are Bulkhead's own choice.
+pub(crate) fn check_binding_rules_hold(
+    config: &Config,
+    forbids: &[FileForbid],
+    governed: &BTreeSet<PathBuf>,
+) -> crate::Result<()> {
+    let binding: Vec<_> = forbids.iter().filter(|forbid| forbid.is_binding).cloned().collect();
+    for table in config.tables() {
+        let mut own = table.grants.iter().filter(|grant| !grant.from_preset);
+        if let Some(bypass) = own.find_map(|grant| bypass(config, table, grant, &binding, governed))
+        {
+            return Err(format!(
+                "{bypass}, and no config may lift a rule of the machine or the user\n  \
+                 fix: remove that entry, and pass --read or --write, which the policy decides"
+            )
+            .into());
+        }
+    }
+    Ok(())
 }
 
 /// A warning, if a direct grant bypasses a `forbid` that could match a file in it.

@@ -1,12 +1,12 @@
 //! `run` and `shell`, on the operator's side: start or join a box, and wait for one job in it.
 
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bulkhead_alias::client::Ended;
 use bulkhead_changes::{Kind, Run, snapshot};
-use bulkhead_config::{BoxDir, Config, HostEnv};
+use bulkhead_config::{BoxDir, Config, ConfigFile, HostEnv};
+use bulkhead_policy_schema::{Origin, parts};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
 use bulkhead_proto::v1::attach::{Command, Words};
@@ -21,12 +21,16 @@ use rustix::stdio;
 use crate::changes::{self, Changed};
 use crate::commit_watch::CommitWatch;
 use crate::context::LaunchContext;
+use crate::grants::{self, Grant, Grants, InForce};
 use crate::host::Host;
 use crate::job::{bash, exit_code, run_job, run_shell};
 use crate::limits::LimitMechanisms;
 use crate::options::BoxOptions;
 use crate::paths::RUNTIME_DIR_LINK;
+use crate::prompt::Prompt;
+use crate::run_record::record_run;
 use crate::running::{connect, open_box_dir};
+use crate::slots::Slot;
 use crate::summary::{Rules, RunLog, Summary};
 use crate::{Result, join, output, periodic, supervisor, wall_time};
 
@@ -40,11 +44,21 @@ struct Supervisor {
     _box_dir: BoxDir,
 }
 
+/// A run that is ready to start.
+struct Ready {
+    prepared: Prepared,
+    /// It is set for a project's run.
+    slot: Option<Slot>,
+    grants: Grants,
+    first_grants: InForce,
+}
+
 pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
     let job =
         if options.which.config.is_some() { Job::Arguments(args) } else { Job::Command(args) };
-    let prepared = prepare(options, &operator, job)?;
+    let ready = prepare(options, &operator, job)?;
+    let prepared = &ready.prepared;
     if prepared.config.agent.is_none() {
         let path = prepared.config.source.as_typed.display();
         return Err(format!(
@@ -57,51 +71,60 @@ pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode>
         return Err(lack.into());
     }
     let words = Words { words: prepared.args.iter().map(text::bytes).collect() };
-    start_and_run(&prepared, &operator, options, Command::Agent(words))
+    start_and_run(ready, &operator, options, Command::Agent(words))
 }
 
 pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
     // A folder where no box has run has no config yet, and nothing to join.
-    let known = options.which.path().ok();
-    let box_dir =
-        known.map(|config| bulkhead_config::locate_box_dir(&config, &operator)).transpose()?;
-    match box_dir.map(|box_dir| connect(&box_dir, OPERATOR_SOCKET)).transpose()?.flatten() {
-        Some(checkpoint) => {
-            join::check(options, &operator)?;
-            Ok(run_shell(checkpoint, command, || None))
-        }
-        None => start_and_run(
-            &prepare(options, &operator, Job::Shell)?,
-            &operator,
-            options,
-            bash(command),
-        ),
+    if let Ok(known) = options.which.find(&operator)
+        && let Some(box_dir) = join::choose(options, &known, &operator)?
+        && let Some(checkpoint) = connect(&box_dir, OPERATOR_SOCKET)?
+    {
+        join::check(options, &known.file, &box_dir, &operator)?;
+        let prompt = Prompt::new(&box_dir, known.file.checkout.is_some(), &operator);
+        return Ok(run_shell(checkpoint, command, prompt, || None));
     }
+    start_and_run(prepare(options, &operator, Job::Shell)?, &operator, options, bash(command))
 }
 
-fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Prepared> {
-    if let Some(config) = &options.which.config {
-        return bulkhead_preset::prepare(config, operator, &options.flags(), job);
+fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Ready> {
+    let typed = options.grants.grants(operator)?;
+    let (slot, file, mut grants, warnings) = match &options.which.config {
+        Some(path) => (None, ConfigFile::named(path), Grants::default(), Vec::new()),
+        None => {
+            let project = Project::current(operator)?;
+            let (slot, file, warnings) = Slot::take(&project, operator)?;
+            (Some(slot), file, Grants::of_project(&project, operator), warnings)
+        }
+    };
+    for grant in typed {
+        grants.add_for_this_run(
+            grants::command::check(grant, file.checkout.as_ref(), operator)?,
+            operator,
+        );
     }
-    let project = Project::current(operator)?;
-    let mut prepared =
-        bulkhead_preset::prepare(&project.prepare()?, operator, &options.flags(), job)?;
-    prepared.config.warnings.extend(project.initialised_ancestor().map(|folder| {
-        format!(
-            "this folder has the default rules, and not those of {}; run there to use them",
-            shown(folder, operator)
-        )
-    }));
-    Ok(prepared)
+    let first_grants = grants.read(operator)?;
+    let mut flags = options.flags();
+    for grant in &first_grants.grants {
+        match grant {
+            Grant::Read(path) => flags.readable.push(path.clone()),
+            Grant::Write(path) => flags.writable.push(path.clone()),
+            _ => {}
+        }
+    }
+    let mut prepared = bulkhead_preset::prepare(&file, operator, &flags, job)?;
+    prepared.config.warnings.extend(warnings);
+    Ok(Ready { prepared, slot, grants, first_grants })
 }
 
 fn start_and_run(
-    Prepared { config, preset, .. }: &Prepared,
+    Ready { prepared, slot, grants, first_grants }: Ready,
     operator: &HostEnv,
     options: &BoxOptions,
     command: Command,
 ) -> Result<ExitCode> {
+    let Prepared { config, preset, .. } = &prepared;
     let host = Host::inspect(config.engine)?;
     wall_time::check_no_other_is_needed(&config.limits, host.backend)?;
     let mechanisms = LimitMechanisms::choose(config.limits)?;
@@ -110,6 +133,7 @@ fn start_and_run(
     let run = changes::new_run(config, &command_line(config, &command))?;
     let mut reviewer = Reviewer::start(config, operator);
     let (questions, checkpoints_end) = Channel::pair()?;
+    let prompt = Prompt::new(&config.box_dir, config.checkout.is_some(), operator);
     let context = LaunchContext {
         run: Some(run.clone()),
         // A reload may bring `@mask` and `@review` rules.
@@ -128,10 +152,13 @@ fn start_and_run(
         shadow: options.shadow,
         preset: preset.as_ref(),
         is_one_command,
+        grants,
+        first_grants,
+        has_a_person: prompt.is_some(),
         ..LaunchContext::new(config, operator, host)
     };
-    let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms)?;
-    let log = RunLog::open(&config.box_dir.join(LOG_FOLDER));
+    let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms, slot)?;
+    let log = RunLog::open(&config.shared_dir.join(LOG_FOLDER), run.id());
     // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
     // end reports a failure that lasts.
     let lender = preset.as_ref().filter(|preset| preset.lends_login());
@@ -139,7 +166,7 @@ fn start_and_run(
     let mut commits = CommitWatch::new(config, committed);
     let watch_commits = commits.as_mut().map(|commits| || commits.look());
     let note_alive = (run.record.kind == Kind::Snapshot).then_some(|| snapshot::note_alive(&run));
-    let watched_job = || periodic::during(watch_commits, || run_job(checkpoint, command));
+    let watched_job = || periodic::during(watch_commits, || run_job(checkpoint, command, prompt));
     let answer = || reviewer.serve(&questions);
     let (ended, stopped) = periodic::beside(answer, || {
         let ended = periodic::during(exchange_login, || periodic::during(note_alive, watched_job));
@@ -148,7 +175,7 @@ fn start_and_run(
         (ended, stopped)
     });
     let staged = reviewer.finish();
-    let which = config_flag(config, operator, options);
+    let which = config_flag(config, operator);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
     let held = changes::held(config, &run, &staged, &which);
     drop(supervisor);
@@ -170,9 +197,10 @@ fn start_and_run(
         let policy = config.policy.as_ref();
         let policy =
             policy.map_or_else(|| "a policy".into(), |policy| shown(&policy.path, operator));
-        let is_default = options.which.config.is_none()
-            && config.source.as_typed.starts_with(&operator.state_home);
-        let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
+        let has_defaults =
+            parts("", &config.shared_rules).iter().any(|it| it.origin == Origin::Defaults);
+        let rules =
+            Rules { policy: &policy, is_of_a_project: config.checkout.is_some(), has_defaults };
         let summary = log.summarise(&rules, &which);
         print_summary(changed.unwrap_or_default(), summary, is_one_command);
         if options.shadow {
@@ -208,24 +236,20 @@ fn command_line(config: &Config, command: &Command) -> String {
 }
 
 /// What another verb needs in order to find this box.
-fn config_flag(config: &Config, operator: &HostEnv, options: &BoxOptions) -> String {
-    let typed = &config.source.as_typed;
-    if options.which.config.is_none() && options.which.path().is_ok_and(|path| path == *typed) {
-        return String::new();
+fn config_flag(config: &Config, operator: &HostEnv) -> String {
+    match config.checkout {
+        Some(_) => String::new(),
+        None => format!(" --config {}", shown(&config.source.as_typed, operator)),
     }
-    format!(" --config {}", shown(typed, operator))
 }
 
 /// What `diff` and `undo` need in order to find this run. They look at all of a project's boxes.
 fn run_flag(run: &Run, operator: &HostEnv, options: &BoxOptions, config_flag: &str) -> String {
-    if options.which.config.is_some() {
-        return config_flag.into();
+    let running = options.which.find(operator).map(|known| known.running()).unwrap_or_default();
+    if running.iter().any(|box_dir| *box_dir != run.box_dir) {
+        return format!(" --run {}", run.short_id());
     }
-    let mut others =
-        Project::current(operator).map_or(Vec::new(), |it| Project::box_dirs_in(it.state_folder()));
-    others.retain(|box_dir| *box_dir != run.box_dir);
-    let is_running = |box_dir: &PathBuf| !matches!(bulkhead_config::running_pid(box_dir), Ok(None));
-    if others.iter().any(is_running) { format!(" --run {}", run.short_id()) } else { String::new() }
+    config_flag.into()
 }
 
 fn print_summary(changed: Changed, Summary { activity, refusals }: Summary, is_one_command: bool) {
@@ -243,11 +267,21 @@ impl Supervisor {
     fn start(
         mut context: LaunchContext<'_>,
         mechanisms: &LimitMechanisms,
+        slot: Option<Slot>,
     ) -> Result<(Self, Channel)> {
         let box_dir = open_box_dir(context.config)?;
-        join::record_run(&context)?;
+        record_run(&context)?;
+        if let Some(slot) = &slot {
+            slot.share_placeholders(context.config, &mut context.credentials)?;
+            slot.share_rules(context.config, context.operator)?;
+        }
         if let Some(preset) = context.preset {
-            preset.fill_home(context.config, context.config.placeholders(&context.credentials))?;
+            let placeholders = context.config.placeholders(&context.credentials);
+            preset.fill_home(
+                context.config,
+                placeholders,
+                slot.as_ref().is_none_or(Slot::is_alone),
+            )?;
             let announcement = preset.announce_committed_secrets(context.config)?;
             output::print(&Vec::from_iter(announcement.map(|it| format!("bulkhead: {it}"))));
         }

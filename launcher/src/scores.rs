@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_cli_args::{Ask, FoundModel};
 use bulkhead_config::{Config, Endpoint, HostEnv, HostMapping, Score};
-use bulkhead_preset::{Flags, Job, Project};
+use bulkhead_preset::{Flags, Job, KnownBox};
 use bulkhead_proto::v1::{Dial, Dialled, ScoreSetup, decider_setup, score_setup};
 use bulkhead_proto::{Channel, ChannelError, MAX_SCORE_ADDRESSES};
 use rustix::io::{Errno, FdFlags};
@@ -103,15 +103,12 @@ pub fn find_model(options: &Ask) -> std::result::Result<FoundModel, String> {
         let (mut score, hosts, extra_roots_pem) = match &options.score {
             Some(name) => {
                 let operator = HostEnv::from_environment()?;
-                let path = options
-                    .config
-                    .clone()
-                    .map_or_else(|| Project::current(&operator)?.config(), Ok)?;
+                let file = KnownBox::find(options.config.as_deref(), &operator)?.file;
                 let config =
-                    bulkhead_preset::prepare(&path, &operator, &Flags::default(), Job::Shell)?
+                    bulkhead_preset::prepare(&file, &operator, &Flags::default(), Job::Shell)?
                         .config;
                 let score = config.scores.into_iter().find(|score| score.name == *name).ok_or_else(|| {
-                    format!("{} has no `[score.{name}]`\n  fix: add it, or pass --endpoint and --question", path.display())
+                    format!("{} has no `[score.{name}]`\n  fix: add it, or pass --endpoint and --question", file.path.display())
                 })?;
                 (score, config.network.hosts, config.network.extra_roots_pem)
             }

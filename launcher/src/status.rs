@@ -14,7 +14,9 @@ use bulkhead_proto::v1::Services;
 use bulkhead_proto::v1::services::{Service, State};
 use serde_json::json;
 
+use crate::options::Which;
 use crate::paths::{BUS, RUN, STATUS_SOCKET};
+use crate::run_record::last_workspace;
 use crate::{Result, running};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -47,8 +49,13 @@ fn ask(supervisor: &Channel) -> Result<Vec<(Service, Option<u32>)>> {
     Ok(services.into_iter().map(with_pid).collect())
 }
 
-pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
-    let box_dir = bulkhead_config::locate_box_dir(config, &HostEnv::from_environment()?)?;
+/// Of a project's runs, it shows one in the current folder, or else the first.
+pub(crate) fn show(which: &Which, as_json: bool) -> Result<ExitCode> {
+    let operator = HostEnv::from_environment()?;
+    let known = which.find(&operator)?;
+    let running = known.running();
+    let here = running.iter().find(|it| last_workspace(it).as_ref() == Some(&operator.cwd));
+    let box_dir = here.or(running.first()).unwrap_or(&known.shared_dir).clone();
     let mut table = format!("{:<9}{:<10}{:>8}{:>10}\n", "SERVICE", "STATE", "PID", "RESTARTS");
     let mut objects = Vec::new();
     for (service, pid) in services(&box_dir)? {

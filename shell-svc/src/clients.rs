@@ -192,7 +192,16 @@ fn environment(
             let mut tables = setup.mcp_servers.iter().filter_map(|server| server.process.as_ref());
             tools::environment(tables.find(|table| table.name == *server), &[], cwd)
         }
-        (_, ClientKind::Alias | ClientKind::Interpreter) => sent,
-        (_, ClientKind::Operator) => tools::with_defaults(setup.env.clone(), sent),
+        (_, ClientKind::Alias | ClientKind::Interpreter) => with_granted(setup, sent),
+        (_, ClientKind::Operator) => {
+            with_granted(setup, tools::with_defaults(setup.env.clone(), sent))
+        }
     }
+}
+
+/// Applies the operator's grants of variables. A value that the caller has set itself stays.
+fn with_granted(setup: &ShellSetup, mut env: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+    let granted = bulkhead_checkpoint::read_granted(&setup.granted_file);
+    env.retain(|entry| !granted.withdrawn.contains(entry));
+    tools::with_defaults(env, granted.variables)
 }

@@ -39,3 +39,9 @@ pub enum BusError {
     #[error("the bus failed: {0}")]
     Transport(#[from] nng::Error),
 }
+
+/// What the operator has granted by now. The file is in memory, and may be absent.
+pub fn read_granted(file: &str) -> proto::Granted {
+    let bytes = std::fs::read(file).unwrap_or_default();
+    prost::Message::decode(bytes.as_slice()).unwrap_or_default()
+}

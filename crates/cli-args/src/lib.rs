@@ -133,6 +133,8 @@ pub struct Described {
     pub config: Option<PathBuf>,
     /// One that cannot be read matters only to a verb that is given no other.
     pub policy: Option<Result<decider_setup::Policy, String>>,
+    /// The machine's, the user's, the default and the granted rules, as parts to append to any policy.
+    pub shared: String,
     /// The rules that the preset adds to any policy.
     pub added: String,
     pub home: String,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::model::{Config, Source};
+use crate::model::Config;
 use pid::PidFile;
 pub use pid::running_pid;
 use record::Record;
@@ -142,7 +142,9 @@ impl BoxDir {
         }
         make_folder(path, PRIVATE)?;
         let pid = PidFile::create(&private)?;
-        let record = found.map_or_else(|| Record::create(&private), Ok)?;
+        let own = found.map_or_else(|| Record::create(&private), Ok)?;
+        // A further run of a project starts only once the first has made the history.
+        let record = Record::read(&config.shared_dir.join(PRIVATE))?.unwrap_or(own);
         for name in FOLDERS {
             make_folder(path, name)?;
         }
@@ -224,10 +226,9 @@ fn make_folder(box_dir: &Path, name: &str) -> Result<(), PrepareError> {
 fn update_copies(private: &Path, config: &Config) -> io::Result<Change> {
     let is_first = !private.join(CONFIG_COPY).exists();
     let mut change = Change::Unchanged;
-    for (name, source) in
-        [(POLICY_COPY, config.policy.as_ref()), (CONFIG_COPY, Some(&config.source))]
-    {
-        if write_if_changed(&private.join(name), source.map(|source| source.text.as_bytes()))? {
+    let rules = config.policy.as_ref().map(|_| config.rules());
+    for (name, text) in [(POLICY_COPY, rules.as_ref()), (CONFIG_COPY, Some(&config.source.text))] {
+        if write_if_changed(&private.join(name), text.map(String::as_bytes))? {
             change = Change::Updated;
         }
     }
@@ -247,25 +248,19 @@ fn write_if_changed(path: &Path, text: Option<&[u8]>) -> io::Result<bool> {
     Ok(differs)
 }
 
-/// Returns whichever of the config and the policy differs from the text that the running box
-/// has loaded, at its start or by a reload.
-pub fn edited_since_start<'a>(
-    box_dir: &Path,
-    config: &'a Source,
-    policy: Option<&'a Source>,
-) -> Vec<&'a Source> {
-    let sources =
-        [(CONFIG_COPY, config)].into_iter().chain(policy.map(|policy| (POLICY_COPY, policy)));
-    let is_edited = |(name, source): &(&str, &Source)| {
-        fs::read(box_dir.join(PRIVATE).join(name)).is_ok_and(|copy| copy != source.text.as_bytes())
-    };
-    sources.filter(is_edited).map(|(_, source)| source).collect()
+/// The text of the config that the running box has started with.
+pub fn config_in_force(box_dir: &Path) -> Option<String> {
+    fs::read_to_string(box_dir.join(PRIVATE).join(CONFIG_COPY)).ok()
 }
 
-/// Records that the running box has reloaded this policy.
-pub fn note_reload(box_dir: &Path, policy: &Source) -> io::Result<()> {
-    write_if_changed(&box_dir.join(PRIVATE).join(POLICY_COPY), Some(policy.text.as_bytes()))
-        .map(drop)
+/// What [`Config::rules`] gave when the running box started, or was last reloaded.
+pub fn rules_in_force(box_dir: &Path) -> Option<String> {
+    fs::read_to_string(box_dir.join(PRIVATE).join(POLICY_COPY)).ok()
+}
+
+/// Records that the running box has reloaded these rules.
+pub fn note_reload(box_dir: &Path, rules: &str) -> io::Result<()> {
+    write_if_changed(&box_dir.join(PRIVATE).join(POLICY_COPY), Some(rules.as_bytes())).map(drop)
 }
 
 /// Returns the rules that the latest run's flags and preset added to its policy. A reload

@@ -27,7 +27,8 @@ pub(crate) fn read(
             process::read(context, &format!("[{}]", entry.full_key), &table, workspace)?;
         // When the program is an interpreter, its script is the real code, so that is granted too.
         if let Some(word) = process.args.iter_mut().find(|word| !word.starts_with('-'))
-            && let Ok(Resolved { written, path, .. }) = context.path_bases.resolve(word)
+            && let Ok(Resolved { written, path, .. }) =
+                context.stack.bases(&entry.key.span).resolve(word)
             && path.is_file()
         {
             *word = path.to_string_lossy().into();

@@ -7,12 +7,11 @@ use crate::error::{Diagnostic, Span};
 use crate::forbidden::CredentialStores;
 use crate::layer::LayerStack;
 use crate::model::{HostEnv, LinkedPath};
-use crate::paths::{PathBases, Resolved};
+use crate::paths::Resolved;
 
 pub(crate) struct LoadContext<'a> {
     pub host_env: &'a HostEnv,
     pub stack: &'a LayerStack<'a>,
-    pub path_bases: PathBases<'a>,
     pub box_dir: &'a Path,
     pub config: &'a Resolved,
     pub policy: Option<&'a Resolved>,

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 
-use bulkhead_proto::text::random_hex;
+use bulkhead_proto::text::{hex, random_hex};
 use bulkhead_proto::v1::Secret;
+use ring::digest::{SHA256, digest};
 
 use crate::error::{ConfigError, Diagnostic};
 use crate::model::{Config, Route, SecretSource, Target, TargetSecret};
@@ -75,6 +76,16 @@ impl Config {
             });
         }
         Ok(credentials)
+    }
+
+    /// Replaces each random placeholder with one that follows from `seed`. Runs that share an agent's settings need the
+    /// same ones, since those settings may hold a placeholder.
+    pub fn derive_placeholders(&self, credentials: &mut [Credential], seed: &str) {
+        for (route, credential) in self.routes.iter().zip(credentials) {
+            let digits = hex(digest(&SHA256, format!("{seed} {}", route.variable).as_bytes()));
+            let prefix = credential.placeholder.len().saturating_sub(digits.len());
+            credential.placeholder.replace_range(prefix.., &digits);
+        }
     }
 
     /// Returns the environment variables that the box gets in place of `credentials`.

@@ -175,6 +175,11 @@ pub(crate) fn is_reserved(name: &str) -> bool {
         || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
+/// Whether the box decides this variable's value, so that the operator's cannot be passed in.
+pub fn is_the_boxs_own(name: &str) -> bool {
+    is_reserved(name) || is_defaulted(name) || name == "TMPDIR"
+}
+
 /// Whether the box sets this variable when the table does not.
 pub(crate) fn is_defaulted(name: &str) -> bool {
     ["HOME", "PATH"].contains(&name) || CERTIFICATE_BY_DEFAULT.contains(&name)

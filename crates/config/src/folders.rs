@@ -3,14 +3,17 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use bulkhead_policy_schema::label_globs;
 use ring::digest::{SHA256, digest};
 
 use crate::context::LoadContext;
+use crate::defaults::is_a_guarding_label;
 use crate::document::{Text, refusing};
 use crate::error::{ConfigError, Diagnostic};
 use crate::forbidden::{self, CredentialStores};
+use crate::labels;
 use crate::model::{Config, HostEnv};
-use crate::paths::{PathBases, Resolved, overlap};
+use crate::paths::{PathBases, Resolved, overlap, resolve};
 
 /// Where the box keeps its state. Two configs with one name get different folders by default.
 pub(crate) fn box_dir(
@@ -48,7 +51,8 @@ pub fn check_current_folder(host_env: &HostEnv, box_dir: &Path) -> Result<(), Co
             &ProtectedPaths { home: &host_env.home, stores: &stores, box_dir: &box_dir.path },
             &folder,
         )?;
-        if box_dir.path.starts_with(&folder.path) {
+        let mut own = host_env.own_folders().into_iter().filter_map(resolve);
+        if box_dir.path.starts_with(&folder.path) || own.any(|it| folder.path.starts_with(it)) {
             return Err(Diagnostic::plain(format!(
                 "{} holds Bulkhead's own state",
                 folder.path.display()
@@ -112,7 +116,7 @@ pub(crate) fn workspace(
     text: &Text<'_>,
 ) -> Result<PathBuf, Diagnostic> {
     let key = format!("`{table}` workspace");
-    let resolved = (context.path_bases.resolve(text.value))
+    let resolved = (context.stack.bases(&text.span).resolve(text.value))
         .and_then(|resolved| {
             check_workspace(&context.protected_paths(), &resolved).map(|()| resolved)
         })
@@ -166,7 +170,7 @@ pub(crate) fn root(context: &mut LoadContext<'_>, text: &Text<'_>) -> Result<Pat
         check_file_or_folder(&resolved)?;
         Ok(resolved)
     };
-    let resolved = context.path_bases.resolve(text.value).and_then(check);
+    let resolved = context.stack.bases(&text.span).resolve(text.value).and_then(check);
     let resolved = resolved.map_err(|diagnostic| refusing(key, text, diagnostic))?;
     context.note_links(key, text, &resolved);
     Ok(resolved.path)
@@ -194,7 +198,62 @@ fn check_governed(
     Ok(())
 }
 
+/// Resolves a path that the operator grants on a command line, and refuses one that nobody means to grant there.
+pub fn grantable(path: &Path, host_env: &HostEnv) -> Result<PathBuf, ConfigError> {
+    let resolved = Resolved::new(path.into())?;
+    let real = &resolved.path;
+    let refuse = |what: &str| {
+        let cause = format!("{} {what}", real.display());
+        Err(Diagnostic::new(cause, "name only the folder or the file that is needed").into())
+    };
+    if host_env.home.starts_with(real) {
+        return refuse("is, or contains, your home directory");
+    }
+    forbidden::check_system(&resolved, None)?;
+    let logins = forbidden::LOGINS.iter().filter_map(|name| resolve(&host_env.home.join(name)));
+    let mut stores = CredentialStores::under(&host_env.home).paths().into_iter().chain(logins);
+    if let Some(store) = stores.find(|store| overlap(store, real)) {
+        return refuse(&format!("reaches the credential store {}", store.display()));
+    }
+    if host_env.own_folders().into_iter().filter_map(resolve).any(|own| overlap(&own, real)) {
+        return refuse("reaches Bulkhead's own rules or state");
+    }
+    if real.to_str().is_none_or(|text| text.contains(char::is_control)) {
+        return refuse("holds a control character, or is not UTF-8");
+    }
+    if real.exists() {
+        check_file_or_folder(&resolved)?;
+    }
+    Ok(resolved.path)
+}
+
 impl Config {
+    /// Puts a further file or folder under the policy, with the labels that guard the project's own files.
+    pub fn add_root(&mut self, root: &Path) {
+        if self.roots.iter().chain([&self.workspace]).all(|known| !root.starts_with(known)) {
+            self.roots.push(root.into());
+        }
+        if root.starts_with(&self.top) || !root.is_dir() {
+            return;
+        }
+        let top = &self.top;
+        let anywhere = format!("{}/**/", labels::escape(top));
+        // A project that lies in a folder called `vendor` must not become a dependency.
+        let labels_the_project = |pattern: &String| {
+            top.starts_with(root) && label_globs([pattern]).is_ok_and(|globs| globs.is_match(top))
+        };
+        let repeat = |patterns: &mut Vec<String>| {
+            let rests = patterns.iter().filter_map(|pattern| pattern.strip_prefix(&anywhere));
+            let mut new: Vec<_> =
+                rests.map(|rest| format!("{}/**/{rest}", labels::escape(root))).collect();
+            new.retain(|pattern| !patterns.contains(pattern) && !labels_the_project(pattern));
+            patterns.extend(new);
+        };
+        let guarding = self.labels.iter_mut().filter(|it| is_a_guarding_label(&it.name));
+        guarding.for_each(|label| repeat(&mut label.patterns));
+        repeat(&mut self.undo.left_out);
+    }
+
     /// Whether a path that the policy names may become a root.
     pub fn may_govern(&self, path: &Path, host_env: &HostEnv) -> bool {
         let as_it_is = Resolved { written: path.into(), path: path.into(), links: Vec::new() };

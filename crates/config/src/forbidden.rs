@@ -45,6 +45,14 @@ const CREDENTIAL_STORES: &[&str] = &[
     "Library/Application Support/Google/Chrome", "Library/Keychains",
 ];
 
+/// Further places with a log-in. A config may name one, and a grant on a command line may not.
+#[rustfmt::skip]
+pub(crate) const LOGINS: &[&str] = &[
+    ".azure", ".cargo/credentials.toml", ".claude/.credentials.json", ".codex/auth.json",
+    ".config/gh", ".git-credentials", ".local/share/keyrings", ".password-store",
+    ".pi/agent/auth.json",
+];
+
 fn is_one_of(path: &Path, list: &[&str]) -> bool {
     list.iter().any(|listed| path == Path::new(listed))
 }

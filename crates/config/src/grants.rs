@@ -142,7 +142,8 @@ fn entries<'a>(
     let mut entries: Vec<(Text<'a>, Resolved)> = Vec::new();
     for text in filesystem.texts(list)? {
         let refuse = |diagnostic| refusing(key, &text, diagnostic);
-        let resolved = exact_path(&context.path_bases, list, text.value).map_err(refuse);
+        let resolved =
+            exact_path(&context.stack.bases(&text.span), list, text.value).map_err(refuse);
         let Some(resolved) = context.skip_if_optional(&text.span, resolved)? else { continue };
         let is_repeated = entries.iter().any(|(_, earlier)| earlier.written == resolved.written);
         if is_repeated && !context.stack.is_optional(&text.span) {

@@ -8,6 +8,7 @@ use crate::model::{Engine, HostEnv};
 
 const DEFAULT_STATE_HOME: &str = ".local/state";
 const DEFAULT_CONFIG_HOME: &str = ".config";
+const MACHINE_HOME: &str = "/etc/bulkhead";
 const OWN_FOLDER: &str = "bulkhead";
 
 impl HostEnv {
@@ -36,7 +37,16 @@ impl HostEnv {
         let state_home = own_folder("XDG_STATE_HOME", DEFAULT_STATE_HOME);
         let config_home = own_folder("XDG_CONFIG_HOME", DEFAULT_CONFIG_HOME);
         let path = env::var_os("PATH").map(|path| path.to_string_lossy().into_owned());
-        Ok(Self { home, cwd, path, state_home, config_home, engine: default_engine()? })
+        // Tests cannot write to /etc. In a release, no variable may shed the machine's rules.
+        let for_tests = env::var_os("BULKHEAD_MACHINE_HOME").filter(|_| cfg!(debug_assertions));
+        let machine_home = for_tests.map_or(MACHINE_HOME.into(), PathBuf::from);
+        let engine = default_engine()?;
+        Ok(Self { home, cwd, path, state_home, config_home, machine_home, engine })
+    }
+
+    /// The folders with Bulkhead's rules and state.
+    pub fn own_folders(&self) -> [&Path; 3] {
+        [&self.machine_home, &self.config_home, &self.state_home]
     }
 
     /// Returns the environment of a launcher that runs in `home`, with that as its `HOME` and no

@@ -6,16 +6,21 @@ use bulkhead_proto::text::as_text;
 
 use crate::document::{Entry, Table, Text, policy_names, refusing};
 use crate::error::Diagnostic;
+use crate::layer::LayerStack;
 use crate::model::Label;
+use crate::paths::{PathBases, Resolved};
 
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 
+/// A relative pattern starts at `top`. But a run in a subfolder may write only there, so `writable = ["."]` means
+/// its `workspace`.
 pub(crate) fn read(
     labels: &Table<'_>,
+    stack: &LayerStack<'_>,
+    top: &Path,
     workspace: &Path,
-    home: &Path,
 ) -> Result<Vec<Label>, Diagnostic> {
     let label = |(name, entry): (String, &Entry<'_>)| {
         let texts = entry.texts()?;
@@ -27,7 +32,9 @@ pub(crate) fn read(
         }
         let key = format!("`{}` pattern", entry.full_key);
         let found = texts.iter().map(|text| {
-            pattern(text, workspace, home).map_err(|diagnostic| refusing(&key, text, diagnostic))
+            let start = if name == "writable" && text.value == "." { workspace } else { top };
+            pattern(text, start, &stack.bases(&text.span))
+                .map_err(|diagnostic| refusing(&key, text, diagnostic))
         });
         let (patterns, places) = found.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
         Ok(Label { name, patterns, places })
@@ -38,13 +45,13 @@ pub(crate) fn read(
 /// Returns the pattern as an absolute glob, and the path before its first wildcard.
 fn pattern(
     text: &Text<'_>,
-    workspace: &Path,
-    home: &Path,
+    start: &Path,
+    path_bases: &PathBases<'_>,
 ) -> Result<(String, std::path::PathBuf), Diagnostic> {
     let (base, rest) = match (text.value.strip_prefix("~/"), text.value.strip_prefix('/')) {
-        (Some(rest), _) => (home, rest),
+        (Some(rest), _) => (path_bases.home, rest),
         (_, Some(rest)) => (Path::new("/"), rest),
-        _ => (workspace, text.value),
+        _ => (start, text.value),
     };
     let names: Vec<&str> = rest.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
     if text.value.is_empty()
@@ -58,10 +65,8 @@ fn pattern(
     let (plain, wild) =
         names.split_at(names.iter().take_while(|name| !name.contains(WILDCARDS)).count());
     // A file is decided by its real path, so a label on a linked folder must be on its target.
-    let place = crate::paths::Resolved::new(
-        base.iter().chain(plain.iter().map(std::ffi::OsStr::new)).collect(),
-    )?
-    .path;
+    let written = base.iter().chain(plain.iter().map(std::ffi::OsStr::new)).collect();
+    let place = Resolved::new(path_bases.mapped(written))?.path;
     let start = escape(&place);
     let glob =
         [start.as_str()].into_iter().chain(wild.iter().copied()).collect::<Vec<_>>().join("/");

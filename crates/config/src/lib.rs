@@ -6,9 +6,11 @@
 //! and still fork.
 
 mod box_dir;
+mod checkout;
 mod checkpoints;
 mod context;
 mod credentials;
+mod defaults;
 mod document;
 mod environment;
 mod error;
@@ -39,21 +41,23 @@ mod tests;
 mod undo;
 
 pub use box_dir::{
-    BoxDir, BoxDirError, Change, added_rules, edited_since_start, note_reload, running_pid,
+    BoxDir, BoxDirError, Change, added_rules, config_in_force, note_reload, rules_in_force,
+    running_pid,
 };
+pub use checkout::{Checkout, literal};
 pub use credentials::Credential;
-pub use environment::BoxVariables;
+pub use defaults::{DEFAULT_CONFIG, DEFAULT_RULES};
+pub use environment::{BoxVariables, is_the_boxs_own};
 pub use error::ConfigError;
-pub use folders::{check_current_folder, folder_name};
-pub use layer::Layer;
+pub use folders::{check_current_folder, folder_name, grantable};
+pub use layer::{CONFIG_NAME, ConfigFile, GRANTS_NAME, Layer, POLICY_NAME, PROJECTS};
 pub use limits::{Bytes, Cpus, Limits};
 pub use load::{load, load_anywhere, load_with};
 pub use model::*;
 pub use partial::{
     Placement, PolicyTerms, locate_box_dir, policy_terms, read_names, read_placement, read_policy,
-    read_preset, read_server_names,
+    read_preset, read_server_names, read_shared_rules,
 };
 pub use paths::resolve;
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};
-pub use undo::CACHES;

@@ -1,7 +1,7 @@
 //! The top level of `box.toml`, and the order in which its parts are checked.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bulkhead_proto::text::printable;
 
@@ -9,7 +9,9 @@ use crate::context::LoadContext;
 use crate::document::{MAX_LABEL_BYTES, Table, check_name, refusing};
 use crate::error::{ConfigError, Diagnostic};
 use crate::forbidden::CredentialStores;
-use crate::layer::{Layer, LayerStack};
+use crate::layer::{
+    CONFIG_NAME, ConfigFile, GRANTS_NAME, Layer, LayerStack, POLICY_NAME, PROJECTS,
+};
 use crate::links::check_links;
 use crate::model::{AGENT, Config, Engine, HostEnv, Process, Source, contained_callers};
 use crate::paths::{PathBases, Resolved};
@@ -23,6 +25,8 @@ pub(crate) const KEYS: &[&str] = &[
     "name",
     "box_dir",
     "policy",
+    "defaults",
+    "skip_defaults",
     "preset",
     "agent",
     "tool",
@@ -45,30 +49,38 @@ const MAX_NAME_BYTES: usize = 32;
 /// Reads a config and the files that it names, and checks it against the real filesystem. Creates
 /// nothing.
 pub fn load(path: &Path, host_env: &HostEnv) -> Result<Config, ConfigError> {
-    load_with(path, host_env, &[])
+    load_with(&ConfigFile::named(path), host_env, &[])
 }
 
 /// Like [`load`], with the layers that one run adds.
-pub fn load_with(path: &Path, host_env: &HostEnv, layers: &[Layer]) -> Result<Config, ConfigError> {
-    load_from(path, host_env, layers, None)
+pub fn load_with(
+    file: &ConfigFile,
+    host_env: &HostEnv,
+    layers: &[Layer],
+) -> Result<Config, ConfigError> {
+    load_from(file, host_env, layers, None)
 }
 
 /// Like [`load`], for a standalone service: the current folder is never taken as the
 /// workspace. Unless `[agent]` names one, the workspace is a path that does not exist.
 pub fn load_anywhere(path: &Path, host_env: &HostEnv) -> Result<Config, ConfigError> {
-    load_from(path, host_env, &[], Some(Path::new("/nonexistent/workspace")))
+    load_from(&ConfigFile::named(path), host_env, &[], Some(Path::new("/nonexistent/workspace")))
 }
 
 fn load_from(
-    path: &Path,
+    file: &ConfigFile,
     host_env: &HostEnv,
     layers: &[Layer],
     default_workspace: Option<&Path>,
 ) -> Result<Config, ConfigError> {
-    let (source, file) = read_config(path, host_env)?;
-    let stack = LayerStack::new(&source.text, layers);
-    let config = check(&source, &stack, &file, host_env, default_workspace);
-    let mut config = config.map_err(|diagnostic| stack.locate(diagnostic, path))?;
+    let (source, resolved) = read_config(&file.path, host_env)?;
+    let stack = LayerStack::new(file, &source, host_env, layers)?;
+    let document = stack.parse().map_err(|diagnostic| stack.locate(diagnostic))?;
+    let top = Table::top(&document);
+    let config = check(&top, &stack, &resolved, host_env, default_workspace);
+    let mut config = config.map_err(|diagnostic| stack.locate(diagnostic))?;
+    config.policy = config.policy.map(|policy| file.mapped(policy, host_env)).transpose()?;
+    config.shared_rules = stack.shared_rules(&top)?;
     for layer in layers.iter().filter(|layer| !layer.rules.is_empty()) {
         if config.policy.is_none() {
             let diagnostic = Diagnostic::new(
@@ -91,8 +103,9 @@ pub(crate) fn read_config(
     Ok((Source { as_typed: path.to_owned(), path: file.path.clone(), text }, file))
 }
 
-pub(crate) fn path_bases<'a>(source: &'a Source, host_env: &'a HostEnv) -> PathBases<'a> {
-    PathBases { config_folder: source.path.parent().unwrap_or(&source.path), home: &host_env.home }
+fn path_bases<'a>(source: &'a Source, host_env: &'a HostEnv) -> PathBases<'a> {
+    let config_folder = source.path.parent().unwrap_or(&source.path);
+    PathBases { config_folder, home: &host_env.home, checkout: None }
 }
 
 pub(crate) fn name_and_box_dir<'a>(
@@ -109,23 +122,35 @@ pub(crate) fn name_and_box_dir<'a>(
     Ok((name.value, box_dir))
 }
 
+/// A project's run works in the current folder, if that lies in `top`.
+pub(crate) fn workspace_in(top: &Path, file: &ConfigFile, host_env: &HostEnv) -> PathBuf {
+    let is_in_subfolder = file.checkout.is_some() && host_env.cwd.starts_with(top);
+    if is_in_subfolder { host_env.cwd.clone() } else { top.into() }
+}
+
+/// The files of the machine and the user, and the folder with each project's. The machine's are left out if it has none.
+fn shared_files(host_env: &HostEnv) -> Vec<Resolved> {
+    let machines = [CONFIG_NAME, POLICY_NAME].map(|name| host_env.machine_home.join(name));
+    let machines = machines.into_iter().filter(|path| path.exists());
+    let users = [CONFIG_NAME, POLICY_NAME, GRANTS_NAME, PROJECTS];
+    let users = users.map(|name| host_env.config_home.join(name));
+    machines.chain(users).filter_map(|path| Resolved::new(path).ok()).collect()
+}
+
 fn check(
-    source: &Source,
+    top: &Table<'_>,
     stack: &LayerStack<'_>,
     file: &Resolved,
     host_env: &HostEnv,
     default_workspace: Option<&Path>,
 ) -> Result<Config, Diagnostic> {
-    let document = stack.parse()?;
-    let top = Table::top(&document);
+    let source = stack.own;
     top.allow_only(KEYS)?;
-    let (name, box_dir) = name_and_box_dir(&top, source, host_env)?;
-    let path_bases = path_bases(source, host_env);
-    let (policy, policy_file) = policy(&top, &path_bases)?.unzip();
+    let (name, box_dir) = name_and_box_dir(top, source, host_env)?;
+    let (policy, policy_file) = policy(top, stack)?.unzip();
     let mut context = LoadContext {
         host_env,
         stack,
-        path_bases,
         box_dir: &box_dir.path,
         config: file,
         policy: policy_file.as_ref(),
@@ -136,11 +161,13 @@ fn check(
     };
 
     process::check_agent_keys(&top.table("agent")?)?;
-    let workspace = match (top.table("agent")?.text("workspace")?, default_workspace) {
+    let default_top = stack.file.checkout.as_ref().map(|it| &*it.top).or(default_workspace);
+    let top_folder = match (top.table("agent")?.text("workspace")?, default_top) {
         (Some(text), _) => folders::workspace(&mut context, AGENT, &text)?,
         (None, Some(path)) => path.into(),
         (None, None) => folders::current_folder_as_workspace(&context)?,
     };
+    let workspace = workspace_in(&top_folder, stack.file, host_env);
     let sources: Vec<_> = [source].into_iter().chain(&policy).map(|file| &*file.path).collect();
     let written = top.text("box_dir")?;
     folders::check_box_dir(&box_dir, written.is_none(), &sources, &workspace).map_err(
@@ -163,24 +190,33 @@ fn check(
     let shell = top.table("shell")?;
     let engine = engine(&shell, host_env)?;
     let mcp = mcp::read(&mut context, &top.table("mcp")?, &workspace)?;
-    let routes = routes::read(&mut context, &top, &mcp, &contained_callers(&tools, &mcp))?;
+    let routes = routes::read(&mut context, top, &mcp, &contained_callers(&tools, &mcp))?;
     let fields = fields::read(&top.table("fields")?)?;
     let network = network::read(&mut context, &top.table("network")?, &routes, &fields, &mcp)?;
 
-    let labels = labels::read(&top.table("labels")?, &workspace, &host_env.home)?;
-    let undo = undo::read(&top.table("undo")?, &labels, &workspace)?;
+    let labels = labels::read(&top.table("labels")?, stack, &top_folder, &workspace)?;
+    let undo = undo::read(&top.table("undo")?, &labels, &top_folder)?;
     let (targets, logs_agent_telemetry) = telemetry::read(&mut context, &top.table("telemetry")?)?;
     let checkpoints = checkpoints::read(&mut context, &top.table("checkpoint")?, &workspace)?;
+    let shared_files = shared_files(host_env);
+    let (slot, own_dir) = stack.file.slot.clone().unwrap_or((1, box_dir.path.clone()));
     let guarded = [file, &box_dir]
         .into_iter()
+        .chain(&shared_files)
         .chain(&policy_file)
         .chain(context.stores.iter())
         .chain(&context.secret_files);
     let config = Config {
         source: source.clone(),
         name: name.to_owned(),
-        box_dir: box_dir.path.clone(),
+        box_dir: Resolved::new(own_dir)?.path,
+        slot,
+        shared_dir: box_dir.path.clone(),
+        checkout: stack.file.checkout.clone(),
         policy,
+        shared_rules: String::new(),
+        shared_files: shared_files.iter().map(|file| file.path.clone()).collect(),
+        top: top_folder,
         added_rules: String::new(),
         agent,
         workspace,
@@ -210,14 +246,17 @@ fn check(
 
 pub(crate) fn policy(
     top: &Table<'_>,
-    path_bases: &PathBases<'_>,
+    stack: &LayerStack<'_>,
 ) -> Result<Option<(Source, Resolved)>, Diagnostic> {
     let Some(text) = &top.text("policy")? else { return Ok(None) };
-    let file = path_bases.resolve(text.value);
+    let file = PathBases { checkout: None, ..stack.bases(&text.span) }.resolve(text.value);
     let file = file.map_err(|diagnostic| refusing("`policy`", text, diagnostic))?;
     let policy =
         read_text("policy file", &file.path).map_err(|diagnostic| diagnostic.at(&text.span))?;
-    Ok(Some((Source { as_typed: text.value.into(), path: file.path.clone(), text: policy }, file)))
+    // Nobody has typed the path of a project's config, so its policy's own name would not tell where that is.
+    let as_typed =
+        if stack.file.checkout.is_some() { file.written.clone() } else { text.value.into() };
+    Ok(Some((Source { as_typed, path: file.path.clone(), text: policy }, file)))
 }
 
 fn tools(

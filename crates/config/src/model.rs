@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::checkout::Checkout;
 use crate::error::Span;
 use crate::limits::{Bytes, Limits};
 use crate::paths::Resolved;
@@ -25,8 +26,10 @@ pub struct HostEnv {
     pub path: Option<String>,
     /// Where a box that names no `box_dir` keeps its state.
     pub state_home: PathBuf,
-    /// Where the configs that `bulkhead init` writes are kept.
+    /// Has the user's config and policy, and those that `bulkhead init` writes.
     pub config_home: PathBuf,
+    /// Has the machine's config and policy.
+    pub machine_home: PathBuf,
     /// The engine for a config that names none.
     pub engine: Engine,
 }
@@ -56,12 +59,25 @@ pub struct Config {
     pub name: String,
     /// The folder for the box's state, which may not exist yet.
     pub box_dir: PathBuf,
+    /// It is 1 for the run that has the config's own box directory. A project's further runs count on from there.
+    pub slot: u32,
+    /// The box directory with the history and the log. It differs from `box_dir` while another of a project's runs has
+    /// that one.
+    pub shared_dir: PathBuf,
+    /// It is set for a project's box.
+    pub checkout: Option<Checkout>,
     pub policy: Option<Source>,
+    /// The machine's, the user's and the default rules.
+    pub shared_rules: String,
+    /// Where the machine's and the user's files are or would be, and the folder of the projects' rules.
+    pub shared_files: Vec<PathBuf>,
     /// The rules that this run's layers add to the policy.
     pub added_rules: String,
     pub agent: Option<Process>,
     /// The agent's workspace, or the current folder when no table names one.
     pub workspace: PathBuf,
+    /// Where a label's relative pattern starts: the workspace, or the project's top above it.
+    pub top: PathBuf,
     pub tools: BTreeMap<String, Process>,
     pub mcp: McpServers,
     /// `[checkpoint.<role>]`, by role.
@@ -258,6 +274,7 @@ pub struct Network {
     /// Each tunnel's destination as written, with its port.
     pub tunnels: Vec<(String, u16)>,
     pub published: Vec<PublishedPort>,
+    pub asks_about_new_hosts: bool,
     pub(crate) upstream_proxy: ProxySetting,
 }
 
@@ -326,9 +343,19 @@ pub struct TargetSecret {
 impl Config {
     /// Whether the box masks files and holds changes. Otherwise a `@mask` or `@review` rule refuses.
     pub fn diverts(&self) -> bool {
-        let has_such_rules =
-            |policy: &Source| policy.text.contains("@mask") || policy.text.contains("@review");
-        self.has_its_own_view() && self.policy.as_ref().is_some_and(has_such_rules)
+        let rules = self.rules();
+        self.has_its_own_view() && (rules.contains("@mask") || rules.contains("@review"))
+    }
+
+    /// The box's own policy and the shared ones, as one text.
+    pub fn rules(&self) -> String {
+        self.policy.as_ref().map_or("", |policy| &policy.text).to_owned() + &self.shared_rules
+    }
+
+    /// The paths from which some box takes its config or its rules. No box may read or change one.
+    pub fn rule_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let own = self.policy.iter().chain([&self.source]).map(|source| &source.path);
+        own.chain(&self.shared_files)
     }
 
     /// Whether Bulkhead's own files checkpoint sees each change that the box makes.

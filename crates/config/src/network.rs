@@ -24,7 +24,14 @@ pub(crate) fn read(
     fields: &[Field],
     mcp: &McpServers,
 ) -> Result<Network, Diagnostic> {
-    network.allow_only(&["hosts", "ca_files", "tunnels", "publish", "upstream_proxy"])?;
+    network.allow_only(&[
+        "hosts",
+        "ca_files",
+        "tunnels",
+        "publish",
+        "upstream_proxy",
+        "ask_new_hosts",
+    ])?;
     let mut hosts = Vec::new();
     for entry in &network.table("hosts")?.entries {
         hosts.push(mapping(entry, &hosts)?);
@@ -39,14 +46,21 @@ pub(crate) fn read(
     }
     Ok(Network {
         hosts,
-        extra_roots_pem: roots(network, &context.path_bases)?,
+        extra_roots_pem: roots(network, context)?,
         tunnels,
         published: network.get("publish").map_or(Ok(Vec::new()), published)?,
+        asks_about_new_hosts: network.flag("ask_new_hosts")?.unwrap_or(false),
         upstream_proxy: proxy::read(network).map_err(Diagnostic::unquoted)?,
     })
 }
 
 impl Config {
+    /// Refuses a tunnel that `[network] tunnels` could not list.
+    pub fn check_tunnel(&self, value: &str) -> Result<(), ConfigError> {
+        tunnel(&Text { value, span: 0..0 }, &self.routes, &self.fields, &self.mcp)?;
+        Ok(())
+    }
+
     /// The proxy that the gateway goes through, from the config and this process's environment.
     pub fn read_upstream_proxy(&self) -> Result<Proxy, ConfigError> {
         let proxy = self.network.upstream_proxy.resolve(|name| std::env::var(name).ok());
@@ -109,11 +123,11 @@ fn published(entry: &Entry<'_>) -> Result<Vec<PublishedPort>, Diagnostic> {
     Ok(ports)
 }
 
-fn roots(network: &Table<'_>, path_bases: &PathBases<'_>) -> Result<Vec<String>, Diagnostic> {
+fn roots(network: &Table<'_>, context: &LoadContext<'_>) -> Result<Vec<String>, Diagnostic> {
     let mut roots = Vec::new();
     let mut bytes = 0;
     for text in network.texts("ca_files")? {
-        let pem = certificates(path_bases, &text)?;
+        let pem = certificates(&context.stack.bases(&text.span), &text)?;
         bytes += pem.len();
         if bytes > MAX_ROOTS_BYTES {
             let cause = format!("`ca_files` hold more than {} MiB", MAX_ROOTS_BYTES >> 20);

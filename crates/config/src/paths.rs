@@ -5,6 +5,7 @@ use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
+use crate::checkout::Checkout;
 use crate::error::Diagnostic;
 
 /// The kernel's own limit on links in one path.
@@ -14,6 +15,7 @@ const MAX_LINKS: usize = 40;
 pub(crate) struct PathBases<'a> {
     pub config_folder: &'a Path,
     pub home: &'a Path,
+    pub checkout: Option<&'a Checkout>,
 }
 
 /// A path with its links followed. It need not exist.
@@ -55,7 +57,12 @@ impl PathBases<'_> {
             }
         }
         path.extend(components);
-        Ok(path)
+        Ok(self.mapped(path))
+    }
+
+    /// The path in this run's checkout, if it names another of the project's.
+    pub fn mapped(&self, path: PathBuf) -> PathBuf {
+        self.checkout.map(|checkout| checkout.map(&path)).unwrap_or(path)
     }
 
     pub fn resolve(&self, text: &str) -> Result<Resolved, Diagnostic> {

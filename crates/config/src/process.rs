@@ -79,8 +79,9 @@ pub(crate) fn read(
     let env = env(context, &table.table("env")?)?;
     let lists = grants::read(context, label, &table.table("filesystem")?, workspace)?;
     let search_path = environment::declared_path(Some(&env), context.host_env);
-    let (program, interpreters) = program::find(name.value, search_path, &context.path_bases)
-        .map_err(|diagnostic| diagnostic.at(&name.span))?;
+    let (program, interpreters) =
+        program::find(name.value, search_path, &context.stack.bases(&name.span))
+            .map_err(|diagnostic| diagnostic.at(&name.span))?;
 
     for path in [&program].into_iter().chain(&interpreters).map(|file| &file.path) {
         let mut closed = lists.deny.iter().map(|path| &**path).chain([context.box_dir]);
@@ -176,7 +177,7 @@ fn env(
         }
         let text = entry.text()?;
         let value = match name {
-            "HOME" | "TMPDIR" => folder_variable(context, name, text.value)
+            "HOME" | "TMPDIR" => folder_variable(context, name, &text)
                 .map_err(|diagnostic| refusing(&format!("`env.{name}`"), &text, diagnostic))?,
             _ => text.value.to_owned(),
         };
@@ -190,13 +191,13 @@ fn env(
 fn folder_variable(
     context: &LoadContext<'_>,
     name: &str,
-    value: &str,
+    Text { value, span }: &Text<'_>,
 ) -> Result<String, Diagnostic> {
     if !matches!(value.split('/').next(), Some("" | "~" | "." | "..")) {
         let fix = "write an absolute path, or one that starts with `~/` or `./`";
         return Err(Diagnostic::new("it must be absolute", fix));
     }
-    let folder = context.path_bases.resolve(value)?;
+    let folder = context.stack.bases(span).resolve(value)?;
     // The operator's home is the default `HOME`, so it is allowed even if it contains the box
     // directory.
     let is_default = folder.path == context.host_env.home;

@@ -164,7 +164,7 @@ fn source(
             (SecretSource::Aws { profile: profile.into(), folder }, aws::SECRET_KEY_VARIABLE.into())
         }
         Some(("file", path)) => {
-            let file = context.path_bases.resolve(path).map_err(at_reference)?;
+            let file = context.stack.bases(&reference.span).resolve(path).map_err(at_reference)?;
             let source = SecretSource::File(file.path.clone());
             context.secret_files.push(file);
             (source, file_variable(label, secret)?)

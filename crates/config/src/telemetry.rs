@@ -111,7 +111,7 @@ fn file(context: &mut LoadContext<'_>, key: &str, text: &Text<'_>) -> Result<Pat
     if Path::new(text.value).components().any(|part| part == Component::ParentDir) {
         return Err(Diagnostic::new("it carries a `..` component", "name the path that it means"));
     }
-    let resolved = context.path_bases.resolve(text.value)?;
+    let resolved = context.stack.bases(&text.span).resolve(text.value)?;
     let path = &resolved.path;
     let elsewhere = "name a file of its own";
     crate::forbidden::check_outside_kernel_trees(path)?;

@@ -31,6 +31,7 @@ impl Fixture {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().canonicalize().unwrap();
         let host_env = HostEnv {
+            machine_home: "/nonexistent".into(),
             config_home: "/nonexistent".into(),
             engine: crate::Engine::Native,
             home: root.join("home"),

@@ -15,7 +15,7 @@ const SIZES: RangeInclusive<Bytes> = Bytes(1 << 20)..=Bytes(1 << 50);
 /// What a package manager can install again.
 const DEPENDENCIES: &[&str] = &["**/node_modules", "**/site-packages"];
 /// What a tool can make again. A name such as `build`, `dist` or `target` alone may hold a person's work.
-pub const CACHES: &[&str] = &[
+const CACHES: &[&str] = &[
     "**/{__pycache__,.mypy_cache,.nox,.pytest_cache,.ruff_cache,.tox,.venv}",
     "**/{.next,.nuxt,.parcel-cache,.svelte-kit,.turbo}",
     "**/{.gradle/[0-9]*,.terraform/providers,.zig-cache}",

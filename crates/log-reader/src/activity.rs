@@ -28,15 +28,22 @@ pub enum Activity {
     },
 }
 
-/// The activity that is logged from now on. Whatever cannot be read is left out.
-pub fn activity_from_now(log_folder: &Path) -> io::Result<impl Iterator<Item = Activity> + use<>> {
+/// The activity of one run that is logged from now on. Whatever cannot be read is left out.
+pub fn activity_from_now(
+    log_folder: &Path,
+    run_id: &str,
+) -> io::Result<impl Iterator<Item = Activity> + use<>> {
     let mut lines = Lines::open_at_end(log_folder)?;
     // A run may change very many files, so only a line with one of these words is parsed.
     let decisions = Keywords::new(&[["deny", "shadowed"], COMMANDS, TRAFFIC].concat());
     let tokens = Keywords::new(&[names::TOKENS_USED]);
+    let own = Keywords::new(&[run_id]);
     let next_line = move || {
         let line = lines.next().ok()??;
         let mut found = Vec::new();
+        if !own.any_in(line) {
+            return Some(found);
+        }
         if decisions.any_in(line) {
             found.extend(decisions_in(line).into_iter().flat_map(of_decision));
         }

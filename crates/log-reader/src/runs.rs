@@ -54,7 +54,7 @@ fn runs(log_folder: &Path) -> Result<Vec<String>, LogError> {
     while let Some(line) = lines.next()? {
         let rest = finder.find(line).and_then(|start| line.get(start + attribute.len()..));
         let id = rest.and_then(|rest| rest.split(|byte| *byte == b'"').next()).unwrap_or_default();
-        let is_new = !id.is_empty() && runs.last().is_none_or(|last| last.as_bytes() != id);
+        let is_new = !id.is_empty() && !runs.iter().rev().any(|known| known.as_bytes() == id);
         // A reset of a box that is stopped has an id of its own, and is no run.
         if is_new && !is_agents_line(line) && !reset.any_in(line) {
             runs.push(String::from_utf8_lossy(id).into());

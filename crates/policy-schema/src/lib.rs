@@ -5,13 +5,17 @@
 
 mod excerpt;
 mod labels;
+mod parts;
 mod shape;
+mod statements;
 mod stored;
 mod tools;
 
 pub use excerpt::{ExcerptLayout, Position};
 pub use labels::label_globs;
+pub use parts::{Origin, Part, parts};
 pub use shape::{Field, Record, Shape};
+pub use statements::{blank_comments_and_strings, statements};
 pub use stored::{
     Definitions, DefinitionsError, read_definitions, stored_tools, write_definitions,
 };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_audit_log::Lack;
 use bulkhead_audit_log::names::{HELD_FOR_REVIEW, MASKED};
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{Cause, Verdict};
@@ -10,18 +11,25 @@ use bulkhead_proto::v1::{Cause, Verdict};
 const MAX_RESOURCE_BYTES: usize = 1024;
 const MAX_DENIAL_BYTES: usize = 4096;
 const CUT: &str = "...";
+const NEW_HOST: &str = "<new-host>";
+const NEW_HOST_WAIT: Duration = Duration::from_secs(30);
 
 /// How a rule is named in denials and in the log.
-#[derive(Debug)]
+#[derive(Debug, Clone, Default)]
 pub struct Label {
     pub id: String,
     pub description: Option<String>,
     pub mode: Mode,
+    /// It is the machine's or the user's rule, which neither a shadow run nor a grant lifts.
+    pub is_binding: bool,
+    /// It is the grant of one file, to which `@mask` rules then no longer apply.
+    pub unmasks: bool,
 }
 
 /// What a `forbid` does when it matches.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Mode {
+    #[default]
     Enforce,
     Shadow,
     /// The request waits this long for the operator.
@@ -107,13 +115,24 @@ impl PartialEq for Label {
 }
 
 impl Label {
+    /// Stands for a rule that asks the person at the terminal about a host which no rule permits.
+    pub fn new_host() -> Arc<Self> {
+        let description = Some("No rule permits this host yet.".into());
+        let mode = Mode::Ask(NEW_HOST_WAIT);
+        Arc::new(Self { id: NEW_HOST.into(), description, mode, ..Self::default() })
+    }
+
+    pub fn is_new_host(&self) -> bool {
+        self.id == NEW_HOST
+    }
+
     /// The label of a rule that counts as matched because a score is missing.
     pub fn with_caveat(&self, caveat: &str) -> Self {
         let description = match &self.description {
             Some(description) => format!("{} {caveat}", sentence(description.clone())),
             None => caveat.into(),
         };
-        Self { id: self.id.clone(), description: Some(description), mode: self.mode }
+        Self { description: Some(description), ..self.clone() }
     }
 
     pub fn wait(&self) -> Option<Duration> {
@@ -133,6 +152,8 @@ impl Matches {
     pub fn decision(self, is_shadow_run: bool, needs_no_permit: impl FnOnce() -> bool) -> Decision {
         let Self { permits, forbids, diversion } = self;
         let is_exempt = permits.is_empty() && needs_no_permit();
+        let is_shadow_run =
+            is_shadow_run && !forbids.iter().any(|it| it.is_binding && it.mode != Mode::Shadow);
         let (enforced, lenient): (Vec<_>, Vec<_>) = forbids
             .into_iter()
             .partition(|rule| rule.mode == Mode::Enforce || rule.diverts() && diversion.is_none());
@@ -183,6 +204,19 @@ impl Decision {
             | Self::Diverted { rules, .. }
             | Self::Waived { rules, .. } => rules,
             Self::Exempt | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => &[],
+        }
+    }
+
+    /// What a grant would have to give for the request to pass, if one can.
+    pub fn lack(&self) -> Option<Lack> {
+        let can_be_unmasked = |rule: &Arc<Label>| rule.mode == Mode::Mask && !rule.is_binding;
+        match self {
+            Self::NoMatch => Some(Lack::Permit),
+            Self::Enforced { gate, .. } if gate == "tunnel" => Some(Lack::Tunnel),
+            Self::Diverted { rules, .. } | Self::Forbidden(rules) => {
+                rules.iter().all(can_be_unmasked).then_some(Lack::Unmasking)
+            }
+            _ => None,
         }
     }
 
@@ -323,6 +357,8 @@ mod tests {
     fn forbidden(rules: &[(&str, Option<&str>)]) -> Decision {
         let label = |(id, description): &(&str, Option<&str>)| {
             Arc::new(Label {
+                is_binding: false,
+                unmasks: false,
                 id: id.to_string(),
                 description: description.map(Into::into),
                 mode: Mode::Enforce,

@@ -134,6 +134,15 @@ pub fn request_id(event: &Event) -> &str {
     }
 }
 
+/// The path or the program that an event is about. It is empty for any other.
+pub fn subject(event: &Event) -> &str {
+    let text = |name: &str| match event.field_path(&["input".into(), name.into()]) {
+        Some(Value::String(text)) => Some(text.as_str()),
+        _ => None,
+    };
+    text("path").or_else(|| text("program")).unwrap_or_default()
+}
+
 /// The form on disk. It names no field of any action, so new fields need no new version.
 #[derive(Serialize, Deserialize)]
 struct Stored {

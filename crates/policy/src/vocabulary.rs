@@ -2,6 +2,7 @@
 //! MCP servers.
 
 use std::collections::BTreeMap;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::v1::decider_setup::{Label, Score};
@@ -14,7 +15,8 @@ use crate::home::Home;
 
 pub struct Vocabulary {
     pub home: Home,
-    labels: BTreeMap<String, GlobSet>,
+    /// A grant of a further folder adds patterns while the box runs.
+    labels: RwLock<BTreeMap<String, GlobSet>>,
     fields: Vec<String>,
     scores: Vec<Score>,
     /// Each MCP server, with its namespace.
@@ -34,15 +36,19 @@ pub enum VocabularyError {
 
 impl Vocabulary {
     pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, VocabularyError> {
-        let compile = |label: &Label| Ok((label.name.clone(), label_globs(&label.patterns)?));
-        let labels = labels.iter().map(compile).collect::<Result<_, globset::Error>>()?;
         Ok(Self {
             home: Home::new(home),
-            labels,
+            labels: compile(labels)?.into(),
             fields: fields.into(),
             scores: Vec::new(),
             servers: BTreeMap::new(),
         })
+    }
+
+    /// The labels must have the names that they had.
+    pub fn replace_labels(&self, labels: &[Label]) -> Result<(), VocabularyError> {
+        *self.labels.write().unwrap_or_else(PoisonError::into_inner) = compile(labels)?;
+        Ok(())
     }
 
     pub fn with_servers(mut self, servers: &[String]) -> Result<Self, VocabularyError> {
@@ -90,7 +96,7 @@ impl Vocabulary {
     pub fn action_schema(&self) -> String {
         let scores: Vec<_> = self.scores.iter().map(|score| score.name.clone()).collect();
         bulkhead_policy_schema::actions(
-            &self.labels.keys().cloned().collect::<Vec<_>>(),
+            &self.labels().keys().cloned().collect::<Vec<_>>(),
             &self.fields,
             &scores,
         )
@@ -108,8 +114,16 @@ impl Vocabulary {
     pub fn labels_of(&self, path: &str) -> Value {
         let matches =
             |(name, set): (&String, &GlobSet)| (name.clone(), Value::Bool(set.is_match(path)));
-        Value::Object(self.labels.iter().map(matches).collect())
+        Value::Object(self.labels().iter().map(matches).collect())
     }
+
+    fn labels(&self) -> RwLockReadGuard<'_, BTreeMap<String, GlobSet>> {
+        self.labels.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn compile(labels: &[Label]) -> Result<BTreeMap<String, GlobSet>, globset::Error> {
+    labels.iter().map(|label| Ok((label.name.clone(), label_globs(&label.patterns)?))).collect()
 }
 
 #[cfg(test)]

@@ -30,6 +30,8 @@ pub struct Sandbox {
     pub folders: BTreeSet<PathBuf>,
     /// Symbolic links and their targets. Each is created unless a mount contains its path.
     pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The supervisor may mount further parts of the view while it runs.
+    pub is_extensible: bool,
     /// The service is not the box's own program, and may have a runtime such as Python. It also gets
     /// the harmless devices, a scratch folder of its own and the calls that runtimes make.
     pub has_a_runtime: bool,
@@ -119,6 +121,7 @@ impl Sandbox {
             listens: Vec::new(),
             folders: BTreeSet::new(),
             links: BTreeMap::new(),
+            is_extensible: false,
             has_a_runtime: false,
             child: None,
         }

@@ -1,5 +1,7 @@
 //! The enclosure holds a whole box: either namespaces of its own, or only a runtime directory and the sandboxes.
 
+use std::io;
+use std::net::TcpListener;
 use std::path::Path;
 
 use bulkhead_proto::v1::InitSetup;
@@ -38,6 +40,32 @@ impl Enclosure {
             #[cfg(target_os = "linux")]
             (Self::Namespaces(enclosure), ports) => enclosure.open_network(ports),
             (Self::InPlace(enclosure), _) => enclosure.open_network(),
+        }
+    }
+
+    /// Shows `source` at `path` in the running sandbox of `init`. `forked` runs first in the child that does it.
+    pub fn mount_later(
+        &self,
+        init: Pid,
+        source: &Path,
+        path: &Path,
+        forked: impl FnOnce(),
+    ) -> io::Result<()> {
+        match (self, (init, source, path, forked)) {
+            #[cfg(target_os = "linux")]
+            (Self::Namespaces(enclosure), (init, source, path, forked)) => {
+                enclosure.mount_later(init, source, path, forked)
+            }
+            (Self::InPlace(_), _) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// Listens on this port of `localhost` in a network of the box.
+    pub fn listen_later(&self, network: usize, port: u16) -> io::Result<Vec<TcpListener>> {
+        match (self, (network, port)) {
+            #[cfg(target_os = "linux")]
+            (Self::Namespaces(enclosure), (network, port)) => enclosure.listen_later(network, port),
+            (Self::InPlace(_), _) => Err(io::Error::other("this box has no network of its own")),
         }
     }
 

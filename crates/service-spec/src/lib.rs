@@ -94,8 +94,14 @@ pub enum NetworkAccess {
 pub enum Mount {
     /// A writable folder of the box directory. It outlasts the run.
     BoxFolder(&'static str),
+    /// The same, in the one box directory that all of a project's runs share.
+    SharedFolder(&'static str),
     /// A writable folder of the runtime directory. It is empty at each start of the box.
     RuntimeFolder(&'static str),
+    /// A folder of its own, in which the supervisor keeps what the operator has granted. It is read-only.
+    Granted,
+    /// For a project's box, the folder in which this service meets those of the other runs.
+    Siblings,
     /// Another service's listener, to connect to.
     Socket(&'static str),
     /// The resolver's settings and the system's root certificates.

@@ -3,15 +3,18 @@
 //!
 //! All of it is in memory, so a restart of the decider refuses whatever waits and forgets every approval.
 
+mod earlier;
 mod operator;
 mod scope;
 
-use std::hash::RandomState;
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::questions::Earlier;
 use bulkhead_bus::proto::{Ask, FileOperation, HoldState, Patience, Role};
 use bulkhead_policy::decision::{Hold, Label};
 use bulkhead_policy::record::Record;
@@ -20,12 +23,15 @@ use bulkhead_policy::words;
 
 use crate::audit::Log;
 use crate::lock;
+pub use earlier::earlier;
 pub use operator::serve;
 use scope::Keys;
 
 /// The limit for each role. A further question replaces the oldest one whose request is not
 /// waiting.
 const MAX_QUESTIONS: usize = 64;
+/// After this many, no further host is asked about.
+const MAX_REFUSED_HOSTS: usize = 1024;
 /// A checkpoint that has not polled its question for this long is taken to have lost its caller.
 const POLL_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a person has to read that a request was refused, and the agent then has to try it
@@ -51,6 +57,8 @@ struct ApprovalState {
     questions: Vec<Question>,
     single: Vec<Single>,
     lasting: Vec<Lasting>,
+    /// Digests of the new hosts that the operator has refused, or has not answered about.
+    refused_hosts: HashSet<u64>,
 }
 
 struct Question {
@@ -61,6 +69,8 @@ struct Question {
     words: String,
     wider_scope: String,
     rules: Vec<Arc<Label>>,
+    earlier: Vec<Earlier>,
+    asked: Instant,
     until: Instant,
     /// When its checkpoint last polled it. `None` if the request has been refused.
     polled: Option<Instant>,
@@ -120,8 +130,11 @@ impl Approvals {
         ask: &Ask,
         subject: &Subject,
         rules: &[Arc<Label>],
+        earlier: impl FnOnce() -> Vec<Earlier>,
     ) -> Option<Hold> {
         let Some(keys) = Keys::of(ask, &self.hasher) else { return Some(Hold::Unapproved) };
+        // History's lock comes before this one.
+        let earlier = earlier();
         let (mut state, now) = self.lock_and_expire();
         let is_approved = |rule: &Arc<Label>| {
             let single = |it: &Single| {
@@ -137,6 +150,19 @@ impl Approvals {
             return None;
         }
         let rules: Vec<_> = asking.cloned().collect();
+        if rules.iter().any(|rule| rule.is_new_host()) {
+            // A request that is not permitted on a host that is, such as an upload to a registry, is no new host.
+            let Some(Input::Connect(connect)) = &ask.input else { return Some(Hold::Unapproved) };
+            let host = self.hasher.hash_one(&connect.host);
+            if state.refused_hosts.len() >= MAX_REFUSED_HOSTS || state.refused_hosts.contains(&host)
+            {
+                return Some(Hold::Unapproved);
+            }
+            if ask.patience() != Patience::Waits {
+                state.refused_hosts.insert(host);
+                return Some(Hold::Unapproved);
+            }
+        }
         let (wait, polled) = match ask.patience() {
             Patience::Spent => return Some(Hold::Unapproved),
             Patience::Waits => {
@@ -169,6 +195,8 @@ impl Approvals {
             words: words::for_approval(ask, subject),
             wider_scope: scope::wider(ask, subject),
             rules,
+            earlier,
+            asked: now,
             until: now + wait,
             polled,
             state: HoldState::Waiting,
@@ -226,21 +254,25 @@ impl Approvals {
         hold_state
     }
 
-    /// Forgets the approvals when the policy changes, since a rule of the same name may now say
-    /// something else.
-    pub fn start_over(&self) {
+    /// Has the waiting requests decided again when the policy changes. A reload also forgets the approvals, since a
+    /// rule of the same name may now say something else. Any other change can only have permitted a new host.
+    pub fn start_over(&self, is_reload: bool) {
         let (mut state, _) = self.lock_and_expire();
-        state.single.clear();
-        state.lasting.clear();
-        state.questions.retain(|it| it.polled.is_some());
+        if is_reload {
+            state.single.clear();
+            state.lasting.clear();
+            state.questions.retain(|it| it.polled.is_some());
+        }
         for question in state.questions.iter_mut().filter(|it| it.state == HoldState::Waiting) {
-            question.state = HoldState::Released;
+            if is_reload || question.rules.iter().any(|rule| rule.is_new_host()) {
+                question.state = HoldState::Released;
+            }
         }
     }
 
     fn answer(&self, id: &str, choice: Choice) -> Result<(), AnswerError> {
         let (mut state, now) = self.lock_and_expire();
-        let ApprovalState { questions, single, lasting } = &mut *state;
+        let ApprovalState { questions, single, lasting, .. } = &mut *state;
         let question =
             questions.iter_mut().find(|it| it.id == id && it.state == HoldState::Waiting);
         let question = question.ok_or(AnswerError::NotWaiting)?;

@@ -35,6 +35,13 @@ pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelErr
                 description: rule.description.as_deref().map(clip),
             })
             .collect(),
+        is_about_a_new_host: it.rules.iter().any(|rule| rule.is_new_host()),
+        earlier: (it.earlier.iter().cloned())
+            .map(|event| questions::Earlier {
+                seconds_ago: event.seconds_ago + (now - it.asked).as_secs(),
+                ..event
+            })
+            .collect(),
         is_waiting: it.polled.is_some(),
         seconds_left: it.until.saturating_duration_since(now).as_secs(),
     };

@@ -18,6 +18,7 @@ use bulkhead_policy::journal::{self, Journal};
 use bulkhead_policy::record::{Encoded, Encoder, Record, cannot_write};
 
 use crate::lock;
+use crate::siblings::Siblings;
 pub use export::Export;
 use feed::Feed;
 pub use feed::{FeedItem, Watcher};
@@ -42,6 +43,8 @@ type Batch = (Vec<(SystemTime, Record)>, Vec<mpsc::Sender<()>>);
 /// A part of a batch, which is written whole or not at all.
 #[derive(Clone, Copy)]
 pub enum Part<'a> {
+    /// Another run has written to the files, so what was known of their ends no longer holds.
+    Interruption,
     Reads(&'a [Read<'a>]),
     Lines(&'a [u8]),
 }
@@ -93,24 +96,54 @@ struct Queue {
 impl Log {
     /// Writes the control record `first` before it returns, so a box whose log is unwritable does not start.
     pub fn open(setup: &DeciderSetup, first: Record, export: Option<Export>) -> io::Result<Self> {
+        Self::open_shared(setup, first, export, None)
+    }
+
+    /// With `siblings`, each batch is written in this decider's turn.
+    pub fn open_shared(
+        setup: &DeciderSetup,
+        first: Record,
+        export: Option<Export>,
+        siblings: Option<Arc<Siblings>>,
+    ) -> io::Result<Self> {
         let folder = Path::new(&setup.log_folder);
+        let own_folder = folder.to_owned();
+        let _turn = siblings.as_deref().map(Siblings::log_turn).transpose()?;
         let journal = Journal::new(Path::new(&setup.history_folder), journal::Limits::default());
-        let started = Writer::open(folder, Limits::default()).and_then(|mut writer| {
+        let started = Writer::open(folder, Limits::default()).and_then(|writer| {
+            let mut open = Some(writer);
             // The start does not wait for the disk: the next batch follows at once.
             let mut is_first = true;
-            Self::start(&setup.box_id, &setup.run_id, first, Some(journal), export, move |part| {
-                match part {
-                    Part::Reads(reads) => return writer.append_reads(reads),
-                    Part::Lines(lines) => writer.append(lines)?,
-                }
-                // A failed sync is not returned, since the caller would then write the lines again.
-                if !std::mem::take(&mut is_first)
-                    && let Err(error) = writer.sync()
-                {
-                    tracing::error!(%error, "the decision log was not synced");
-                }
-                Ok(())
-            })
+            let DeciderSetup { box_id, run_id, .. } = setup;
+            Self::start(
+                box_id,
+                run_id,
+                first,
+                Some(journal),
+                export,
+                siblings.clone(),
+                move |part| {
+                    let writer = match &mut open {
+                        Some(writer) => writer,
+                        None => open.insert(Writer::open(&own_folder, Limits::default())?),
+                    };
+                    match part {
+                        Part::Interruption => {
+                            open = None;
+                            return Ok(());
+                        }
+                        Part::Reads(reads) => return writer.append_reads(reads),
+                        Part::Lines(lines) => writer.append(lines)?,
+                    }
+                    // A failed sync is not returned, since the caller would then write the lines again.
+                    if !std::mem::take(&mut is_first)
+                        && let Err(error) = writer.sync()
+                    {
+                        tracing::error!(%error, "the decision log was not synced");
+                    }
+                    Ok(())
+                },
+            )
         });
         started.map_err(|error| io::Error::new(error.kind(), cannot_write(folder, &error)))
     }
@@ -121,6 +154,7 @@ impl Log {
         first: Record,
         mut journal: Option<Journal>,
         export: Option<Export>,
+        siblings: Option<Arc<Siblings>>,
         mut append: impl FnMut(Part<'_>) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let mut encoder = Encoder::new(box_id, run_id)?;
@@ -133,6 +167,17 @@ impl Log {
         let writing = Arc::clone(&shared);
         let writer = std::thread::Builder::new().name("log".into()).spawn(move || {
             while let Some((records, receipts)) = writing.next_batch() {
+                let turn = match siblings.as_deref().map(Siblings::log_turn).transpose() {
+                    Ok(turn) => turn,
+                    Err(error) => {
+                        lock(&writing.queue).failure = Some(LogError::Unwritable(error.into()));
+                        continue;
+                    }
+                };
+                if turn.as_ref().is_some_and(|turn| turn.follows_another) {
+                    journal.iter_mut().for_each(Journal::interrupt);
+                    writing.write(Part::Interruption, &mut append);
+                }
                 let mut batch = Vec::with_capacity(records.len());
                 let mut entries = Vec::new();
                 for (time, record) in records {
@@ -157,6 +202,7 @@ impl Log {
                 if !lines.is_empty() && !writing.write(Part::Lines(&lines), &mut append) {
                     continue;
                 }
+                drop(turn);
                 receipts.iter().for_each(|receipt| _ = receipt.send(()));
                 let copy = copy.unwrap_or(lines);
                 if let Some(export) = &export {

@@ -1,9 +1,10 @@
 //! Serves one request from a checkpoint. Each of its asks is checked, decided and recorded in a
 //! single transaction on history.
 
+use bulkhead_audit_log::allow_command;
 use bulkhead_bus::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
 use bulkhead_policy::action::Action;
-use bulkhead_policy::decision::{Decision, Waiver};
+use bulkhead_policy::decision::{Decision, Hold, Waiver};
 use bulkhead_policy::evaluation::{Disposition, Evaluation, enforced, is_respelled, to_approve};
 use bulkhead_policy::event;
 use bulkhead_policy::history::Transaction;
@@ -11,12 +12,13 @@ use bulkhead_policy::journal::{self, Entry, JournaledAsk, Series};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::request::{Exemption, InvalidField, MAX_ID_BYTES, Request, describe};
-use bulkhead_policy::subject::{ContentSignals, Subject, clip};
+use bulkhead_policy::subject::{ContentSignals, Details, Subject, clip};
 use bulkhead_policy::tool_call::{CallError, ToolCall};
 
 use super::Decider;
 use super::admission::NotAdmitted;
 use super::error::{Fault, RequestError};
+use crate::approvals::earlier;
 use crate::audit::{Log, ViolationKind};
 use crate::connections::Permit;
 use crate::session::{Seen, Session};
@@ -207,6 +209,17 @@ impl RequestContext<'_> {
     /// Makes the verdict, which also tells the checkpoint what to report when the operation ends.
     fn verdict(&self, ask: &Ask, subject: &Subject, decision: &Decision) -> Verdict {
         let mut verdict = decision.verdict(&ask.id, &subject.resource);
+        if let Some(lack) = decision.lack().filter(|_| self.decider.siblings.is_some()) {
+            let method = if let Details::Network { method, .. } = &subject.details {
+                method.as_deref()
+            } else {
+                None
+            };
+            let command = allow_command(lack, subject.action.name(), &subject.resource, method);
+            verdict.denial.extend(
+                command.map(|it| format!(" To allow it, the user can run `{it}` outside the box.")),
+            );
+        }
         let open = self.session.find_open(&ask.id).map(|open| open.request());
         // A shadow run asks for outcomes, since a rule that is written later may need them.
         let is_learned_from = self.policy.is_shadow_run() && decision.permits() && !ask.no_outcome;
@@ -246,10 +259,15 @@ impl RequestContext<'_> {
             let asked = to_approve(ask, later);
             let real_subject = is_respelled(ask).then(|| self.describe(asked)).flatten();
             let subject = real_subject.as_ref().unwrap_or(subject);
-            evaluation.decision = match approvals.consider(self.role, asked, subject, &rules) {
-                None => Decision::Waived { rules, is_exempt, by: Waiver::Approval },
-                Some(state) => Decision::Held { rules, is_exempt, state },
-            };
+            let earlier = || earlier(self.policy, &mut self.transaction, &rules);
+            evaluation.decision =
+                match approvals.consider(self.role, asked, subject, &rules, earlier) {
+                    None => Decision::Waived { rules, is_exempt, by: Waiver::Approval },
+                    Some(Hold::Unapproved) if rules.iter().any(|it| it.is_new_host()) => {
+                        Decision::NoMatch
+                    }
+                    Some(state) => Decision::Held { rules, is_exempt, state },
+                };
         }
         let open = evaluation.record(
             &mut self.transaction,

@@ -36,6 +36,8 @@ pub enum RequestError {
 /// Why an ask cannot be decided, or its verdict cannot be given. It is then denied.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
+    #[error("another run of this project did not close what is now forbidden: {0}")]
+    Sibling(bulkhead_bus::ChannelError),
     #[error(transparent)]
     Invalid(#[from] InvalidField),
     #[error(transparent)]

@@ -14,7 +14,8 @@ use std::time::Instant;
 
 use bulkhead_audit_log::names::RULE_RESET;
 use bulkhead_bus::proto::decider_status::Checkpoint;
-use bulkhead_bus::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
+use bulkhead_bus::proto::{HoldState, Recorded, Role, ToSibling, Verdicts, reply, request};
+use bulkhead_bus::{Channel, ChannelError};
 use bulkhead_policy::event;
 use bulkhead_policy::history::{History, OpenRequest, WriteError};
 use bulkhead_policy::journal::{Entry, Series, Setting};
@@ -33,6 +34,7 @@ use crate::lock;
 use crate::quota::Quota;
 use crate::scorer::Scorer;
 use crate::session::Session;
+use crate::siblings::Siblings;
 use crate::tools::Tools;
 
 /// Locks are taken in this order: a session, the tools, the lease-use streams, the policy, history,
@@ -46,6 +48,8 @@ pub struct Decider {
     tools: Mutex<Tools>,
     connections: Arc<Connections>,
     approvals: Approvals,
+    /// It is set for a project's box, which is also the only kind that has `bulkhead allow`.
+    siblings: Option<Arc<Siblings>>,
     scorer: Scorer,
     /// The placeholders that the box holds instead of its secrets.
     placeholders: Vec<String>,
@@ -75,6 +79,7 @@ impl Decider {
             tools: tools.into(),
             connections: Connections::new().into(),
             approvals: Approvals::new(Arc::clone(&log)),
+            siblings: None,
             scorer: Scorer::default(),
             placeholders: Vec::new(),
             use_streams: UseStreams::default(),
@@ -87,6 +92,33 @@ impl Decider {
 
     pub fn with_content_checks(self, scorer: Scorer, placeholders: Vec<String>) -> Self {
         Self { scorer, placeholders, ..self }
+    }
+
+    pub(crate) fn with_siblings(self, siblings: Option<Arc<Siblings>>) -> Self {
+        Self { siblings, ..self }
+    }
+
+    /// Serves one request of another run's decider.
+    pub fn serve_sibling(&self, sibling: &Channel) -> Result<(), ChannelError> {
+        if !sibling.receive::<ToSibling>()?.closes_what_is_forbidden {
+            self.history.give_up_turn();
+            return Ok(());
+        }
+        // A connection that is opened from now on is decided in a turn, and so on all that the other has stored.
+        if !self.connections.are_none() {
+            let policy = self.policy();
+            let mut transaction = self.history.transaction(&policy);
+            transaction.enter();
+            let touched = transaction.conclude();
+            self.log.push(self.connections.review(&policy, &mut transaction, touched.as_ref()));
+        }
+        let (sender, closed) = mpsc::channel();
+        self.connections.when_closed(move |closed| drop(sender.send(closed)));
+        match closed.recv() {
+            Ok(Ok(())) => sibling.send(&ToSibling::default()),
+            // The other run must not take this for an answer, and so is left to wait until it gives up.
+            _ => sibling.receive::<ToSibling>().map(drop),
+        }
     }
 
     /// Calls `respond` once: at once, or from another thread when the disk has been synced. So a
@@ -222,10 +254,7 @@ impl Decider {
         let gaps = self.history.install(&new)?;
         *policy = new;
         self.log.push(vec![Record::Journal(Series::Main, Entry::Setting(setting.into()))]);
-        // If it is no reload, the rules are the same and only a label has been extended.
-        if is_reload {
-            self.approvals.start_over();
-        }
+        self.approvals.start_over(is_reload);
         self.begin_term();
         let mut warnings = tools.install(typecheck, &policy);
         warnings.extend(policy.source().warnings(&policy.gap_warnings(&gaps)));
@@ -358,9 +387,12 @@ impl Decider {
     /// Calls `then` once all that has been recorded is on disk, and what it forbids is closed.
     fn when_settled(&self, then: impl FnOnce(Result<(), Fault>) + Send + 'static) {
         let connections = Arc::clone(&self.connections);
+        let siblings = self.siblings.clone().map(|it| (it, self.history.network_events()));
         self.history.when_durable(move |durable| {
-            connections.when_closed(|closed| {
-                then(durable.map_err(Fault::from).and(closed.map_err(Fault::from)))
+            connections.when_closed(move |closed| {
+                let own = durable.map_err(Fault::from).and(closed.map_err(Fault::from));
+                let Some((siblings, events)) = siblings else { return then(own) };
+                siblings.when_told(events, |told| then(own.and(told.map_err(Fault::Sibling))));
             })
         });
     }

@@ -169,7 +169,7 @@ mod tests {
 
     fn server() -> Server {
         let first = Record::control("box_started", "box", None);
-        let log = Log::start("box", "run", first, None, None, |_| Ok(())).unwrap().into();
+        let log = Log::start("box", "run", first, None, None, None, |_| Ok(())).unwrap().into();
         let handler = RoleHandler { role: Role::Mcp, log, export: None, peers: Arc::default() };
         Server::new(handler.clone(), Service::Decider(Checkpoint::server(handler)))
     }

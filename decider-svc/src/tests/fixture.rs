@@ -176,7 +176,9 @@ impl Fixture {
             Record::control("box_started", "box-1", None),
             Some(Journal::new(log_folder.path(), journal_limits)),
             None,
+            None,
             move |part| match part {
+                Part::Interruption => Ok(()),
                 _ if full.load(SeqCst) => Err(io::ErrorKind::StorageFull.into()),
                 Part::Reads(reads) => writer.append_reads(reads),
                 Part::Lines(lines) => {

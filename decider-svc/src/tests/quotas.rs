@@ -41,6 +41,7 @@ fn a_role_that_has_filled_its_share_of_the_log_is_refused_and_no_other_is() {
         bulkhead_policy::record::Record::control("box_started", "box-1", None),
         None,
         None,
+        None,
         move |_| {
             began.send(()).unwrap();
             drop(disk.lock());

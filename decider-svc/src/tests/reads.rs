@@ -39,7 +39,8 @@ fn bytes_for_each_read(batch_size: usize) -> u64 {
     let mut journal = Journal::new(folder.path(), journal::Limits::default());
     let mut encoder = Encoder::new("box", "5f0c2a7be1d94c38a6b0e4f7193d82c5").unwrap();
     let description = Some("The agent can read the project.".into());
-    let rule = Label { id: "project_read".into(), description, mode: Mode::Enforce };
+    let rule =
+        Label { id: "project_read".into(), description, mode: Mode::Enforce, ..Label::default() };
     let decision = Decision::Permitted(vec![rule.into()]);
     let home = vocabulary().home;
     let mut random = fastrand::Rng::with_seed(7);

@@ -66,6 +66,18 @@ pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
     }
 }
 
+/// Relays a connection to a port of the host's loopback that the operator has granted.
+pub async fn to_host_port(peer: Arc<Peer>, stream: TcpStream, port: u16) {
+    let open = async {
+        let decider = peer.decider(None)?;
+        Ok((peer.gateway.connector.dialer.dial_host_port(&decider, port).await?, decider))
+    };
+    match open.await {
+        Ok((upstream, _guard)) => relay(stream, upstream).await,
+        Err(refusal) => peer.explain(&refusal).await,
+    }
+}
+
 /// Answers a CONNECT. Its permits hold, and can be revoked, for as long as the tunnel is open.
 pub async fn open_tunnel(
     peer: &Arc<Peer>,

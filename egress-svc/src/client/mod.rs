@@ -5,9 +5,11 @@ mod accept;
 mod session;
 
 use std::io::Write;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
-use bulkhead_checkpoint::proto::egress_setup;
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::{HostPortConnection, egress_setup};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use crate::dns::StubResolver;
@@ -15,13 +17,13 @@ use crate::gateway::Gateway;
 use crate::peer::{Network, Peer};
 use crate::{BoxError, Descriptors};
 
-/// Serves a network's sockets, except the OTLP receiver's listener. That one is returned, with the
+/// Serves a network's sockets, except the OTLP receiver's listener. That one is returned after the network, with the
 /// prefix that the receiver's paths must have.
 pub fn listen(
     gateway: &Arc<Gateway>,
     setup: egress_setup::Network,
     descriptors: &mut Descriptors,
-) -> Result<(TcpListener, String), BoxError> {
+) -> Result<(Arc<Network>, (TcpListener, String)), BoxError> {
     let network = Arc::new(Network {
         caller: setup.caller.into(),
         names: StubResolver::new()?,
@@ -31,7 +33,8 @@ pub fn listen(
     tokio::spawn(accept_all(shared(), descriptors.listener()?, accept::to_proxy));
     let receiver = descriptors.listener()?;
     if !network.password.is_empty() {
-        return Ok((receiver, format!("/{}", network.password)));
+        let prefix = format!("/{}", network.password);
+        return Ok((network, (receiver, prefix)));
     }
     let socket = UdpSocket::from_std(descriptors.nonblocking()?.into())?;
     let resolving = Arc::clone(&network);
@@ -39,7 +42,44 @@ pub fn listen(
     for _ in 0..setup.capture_listeners {
         tokio::spawn(accept_all(shared(), descriptors.listener()?, accept::captured));
     }
-    Ok((receiver, String::new()))
+    Ok((network, (receiver, String::new())))
+}
+
+/// Serves the connections that the supervisor has accepted on the ports of the host that are granted.
+pub fn serve_host_ports(
+    gateway: Arc<Gateway>,
+    networks: Vec<Arc<Network>>,
+    listener: UnixListener,
+) -> std::io::Result<()> {
+    let runtime = tokio::runtime::Handle::current();
+    let serve = move |supervisor: UnixStream| -> Result<(), BoxError> {
+        let (HostPortConnection { network, port }, sockets) =
+            Channel::from(supervisor).receive_with()?;
+        let network = networks.get(network as usize).ok_or("there is no such network")?;
+        let stream =
+            std::net::TcpStream::from(sockets.into_iter().next().ok_or("it has no socket")?);
+        stream.set_nonblocking(true)?;
+        stream.set_nodelay(true)?;
+        let slot = Arc::clone(&gateway.slots).try_acquire_owned()?;
+        let peer =
+            Peer::new(Arc::clone(&gateway), Arc::clone(network), stream.peer_addr()?.port(), slot);
+        peer.spawn(accept::to_host_port(
+            Arc::clone(&peer),
+            TcpStream::from_std(stream)?,
+            port.try_into()?,
+        ));
+        Ok(())
+    };
+    let serve_all = move || {
+        let _inside = runtime.enter();
+        for error in
+            listener.incoming().filter_map(|it| it.map_err(Into::into).and_then(&serve).err())
+        {
+            tracing::warn!(%error, "a connection to a port of the host was not served");
+            std::thread::sleep(crate::limits::ACCEPT_BACKOFF);
+        }
+    };
+    std::thread::Builder::new().name("host ports".into()).spawn(serve_all).map(drop)
 }
 
 /// Accepts connections for ever, and serves each in a task of its own.

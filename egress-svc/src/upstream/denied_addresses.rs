@@ -1,24 +1,9 @@
 //! The addresses that no permit opens.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
-use bulkhead_checkpoint::address::embedded_v4;
+use bulkhead_checkpoint::address::{Class, classify};
 use bulkhead_checkpoint::proto::Floor;
-
-/// Metadata services outside the link-local ranges: Alibaba's, Azure's and Oracle's.
-const METADATA_V4: [Ipv4Addr; 3] = [
-    Ipv4Addr::new(100, 100, 100, 200),
-    Ipv4Addr::new(168, 63, 129, 16),
-    Ipv4Addr::new(192, 0, 0, 192),
-];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Class {
-    LinkLocal,
-    Loopback,
-    Metadata,
-    Unspecified,
-}
 
 /// The hard deny on dialling `address`, if there is one. `pinned` says that `[network] hosts` gave
 /// it.
@@ -32,41 +17,6 @@ pub fn hard_deny_for(address: IpAddr, pinned: bool) -> Option<Floor> {
     };
     let reason = format!("resolves to {address}, {kind}");
     Some(Floor { gate: "address".into(), reason, before_policy: false })
-}
-
-fn classify(address: IpAddr) -> Option<Class> {
-    match address {
-        IpAddr::V4(v4) if v4.is_loopback() => Some(Class::Loopback),
-        IpAddr::V4(v4) if v4.is_link_local() => Some(Class::LinkLocal),
-        IpAddr::V4(v4) if METADATA_V4.contains(&v4) => Some(Class::Metadata),
-        IpAddr::V4(v4) => matches!(v4.octets(), [0, ..]).then_some(Class::Unspecified),
-        IpAddr::V6(v6) if v6.is_loopback() => Some(Class::Loopback),
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => Some(Class::LinkLocal),
-        IpAddr::V6(v6) if is_metadata_v6(v6) => Some(Class::Metadata),
-        IpAddr::V6(v6) => classify(reached_v4(v6)?.into()),
-    }
-}
-
-/// Whether this is Amazon's, Google's or Oracle's metadata service.
-fn is_metadata_v6(address: Ipv6Addr) -> bool {
-    matches!(
-        address.segments(),
-        [0xfd00, 0xec2, ..]
-            | [0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254]
-            | [0xfd00, 0xc1, 0, 0, 0, 0, 0xa9fe, 0xa9fe]
-    )
-}
-
-/// The IPv4 address that packets for an IPv6 address may end up at.
-fn reached_v4(address: Ipv6Addr) -> Option<Ipv4Addr> {
-    match address.segments() {
-        // `::`, and NAT64 with a prefix that the local network has chosen.
-        [0, 0, 0, 0, 0, 0, 0, 0] | [0x64, 0xff9b, 0 | 1, ..] => {
-            let [.., a, b, c, d] = address.octets();
-            Some(Ipv4Addr::new(a, b, c, d))
-        }
-        _ => embedded_v4(address),
-    }
 }
 
 #[cfg(test)]

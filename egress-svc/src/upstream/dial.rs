@@ -2,7 +2,7 @@
 //! then for the address.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -86,6 +86,34 @@ impl Dialer {
             .routes(server, is_tls)
             .await
             .map_err(|error| Refusal::unreachable(server, &error))?;
+        self.dial_first(decider, server, routes).await
+    }
+
+    /// Dials the host's own loopback, which the operator has named by granting this port.
+    pub async fn dial_host_port(
+        &self,
+        decider: &Decider,
+        port: u16,
+    ) -> Result<impl Stream + use<>, Refusal> {
+        let server = Server { host: "localhost".into(), port };
+        let route = |ip: IpAddr| Route {
+            server: server.clone(),
+            address: Some((ip, port).into()),
+            pinned: true,
+            proxy: None,
+            resolved_at: Instant::now(),
+        };
+        let routes = vec![route(Ipv4Addr::LOCALHOST.into()), route(Ipv6Addr::LOCALHOST.into())];
+        Ok(self.dial_first(decider, &server, routes).await?.socket)
+    }
+
+    /// Decides and dials each route in turn, until one answers.
+    async fn dial_first(
+        &self,
+        decider: &Decider,
+        server: &Server,
+        routes: Vec<Route>,
+    ) -> Result<Dialled, Refusal> {
         let mut failure = io::Error::other("the name has no address");
         for route in routes {
             let slot = self.slot()?;

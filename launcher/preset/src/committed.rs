@@ -74,7 +74,7 @@ impl CommittedLabels {
             git: crate::git::program(&TrustedPaths::new(config, host_env)),
             labels: config.labels.clone(),
             roots: config.roots.iter().chain([&config.workspace]).cloned().collect(),
-            record: config.box_dir.join(RECORD),
+            record: config.shared_dir.join(RECORD),
             searches: BTreeMap::new(),
         }
     }

@@ -16,6 +16,9 @@ pub struct Flags {
     pub ca_files: Vec<PathBuf>,
     pub publish: Vec<String>,
     pub no_undo: bool,
+    /// The files and folders that the operator has granted, for this run or for the project.
+    pub readable: Vec<PathBuf>,
+    pub writable: Vec<PathBuf>,
 }
 
 impl Flags {

@@ -1,11 +1,15 @@
 //! A folder that the box can write, and that the launcher must write too. No link in it is followed.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, symlinkat, unlinkat};
+use rustix::fs::{
+    AtFlags, Dir, FlockOperation, Mode, OFlags, RenameFlags, mkdirat, openat, renameat,
+    renameat_with, symlinkat, unlinkat,
+};
 use rustix::io::Errno;
 
 use crate::host_files::read_file;
@@ -56,6 +60,42 @@ impl Folder {
         match self.remove(name) {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => Ok(()),
             removed => removed.and_then(|()| Ok(symlinkat(target, &self.0, name)?)),
+        }
+    }
+
+    /// Keeps another launcher from locking the folder, until this is dropped.
+    pub fn locked(self) -> io::Result<Self> {
+        rustix::fs::flock(&self.0, FlockOperation::LockExclusive)?;
+        Ok(self)
+    }
+
+    /// Moves each entry that `other` lacks there, and does the same inside each folder that both have.
+    pub fn move_into(&self, other: &Self) -> io::Result<()> {
+        for entry in Dir::read_from(&self.0)?.collect::<rustix::io::Result<Vec<_>>>()? {
+            let name = entry.file_name();
+            let open = |folder: &Self| openat(&folder.0, name, FOLDER, Mode::empty()).map(Self);
+            if [c".", c".."].contains(&name) {
+                continue;
+            }
+            match renameat_with(&self.0, name, &other.0, name, RenameFlags::NOREPLACE) {
+                // A folder that is read-only, as in Go's cache, cannot be given another parent.
+                Ok(()) | Err(Errno::ACCESS) => {}
+                Err(Errno::EXIST) => {
+                    if let (Ok(from), Ok(to)) = (open(self), open(other)) {
+                        from.move_into(&to)?;
+                    }
+                }
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a symbolic link, unless something has that name.
+    pub fn link_if_free(&self, name: &OsStr, target: &Path) -> io::Result<()> {
+        match symlinkat(target, &self.0, name) {
+            Err(Errno::EXIST) => Ok(()),
+            linked => Ok(linked?),
         }
     }
 

@@ -79,13 +79,21 @@ pub(crate) fn add_to_overlay(
     let masks = config.diverts() && config.labels.iter().any(|label| label.name == hooks::SECRETS);
     let unreadable = if masks { String::new() } else { data.ignore.join("\n") };
     let ignore = format!("{unreadable}\n{}\n", own_ignore.unwrap_or_default());
-    (
-        vec![
-            (".gitconfig".into(), config_text(&settings, data, config.diverts())),
-            (IGNORE_FILE.into(), ignore),
-        ],
-        run,
-    )
+    // Runs that share a home may differ in both files.
+    let suffix = if config.slot == 1 { String::new() } else { format!("-{}", config.slot) };
+    let [config_file, ignore_file] =
+        [".gitconfig", IGNORE_FILE].map(|name| format!("{name}{suffix}"));
+    if let Some(home) = overlay.env.get("HOME").filter(|_| config.slot != 1) {
+        overlay.env.insert("GIT_CONFIG_GLOBAL".into(), format!("{home}/{config_file}"));
+    }
+    let text = config_text(&settings, data, &ignore_file, config.diverts());
+    (vec![(config_file, text), (ignore_file, ignore)], run)
+}
+
+/// If `top` is a linked worktree: the top of the main one, or the repository itself if that is bare.
+pub(crate) fn main_of_worktree(top: &Path) -> Option<PathBuf> {
+    let common = common_folder(top, None).filter(|folder| !folder.starts_with(top))?;
+    Some(common.parent().filter(|_| common.ends_with(".git")).unwrap_or(&common).into())
 }
 
 fn add_repository(
@@ -104,7 +112,7 @@ fn add_repository(
             }
         }
     }
-    if folder != trusted_paths.workspace.join(".git") {
+    if folder != config.top.join(".git") {
         for name in [".git", "*.git"] {
             hooks::repeat_labels(overlay, config, name, folder);
         }
@@ -238,7 +246,12 @@ fn settings(trusted_paths: &TrustedPaths<'_>, options: &[&OsStr]) -> Vec<Setting
     fields.as_chunks().0.iter().filter_map(setting).collect()
 }
 
-fn config_text(settings: &[Setting], data: &catalog::Git, can_write_configs: bool) -> String {
+fn config_text(
+    settings: &[Setting],
+    data: &catalog::Git,
+    ignore_file: &str,
+    can_write_configs: bool,
+) -> String {
     let is_carried = |setting: &&Setting| {
         let mut rests = data.carry.iter().filter_map(|carried| setting.key.strip_prefix(carried));
         // Of the repository's own settings only `user.*` is copied, since it may come from an
@@ -250,7 +263,7 @@ fn config_text(settings: &[Setting], data: &catalog::Git, can_write_configs: boo
         .iter()
         .filter(is_carried)
         .map(|setting| (setting.key.as_str(), setting.value.as_str()));
-    let ignore = format!("~/{IGNORE_FILE}");
+    let ignore = format!("~/{ignore_file}");
     let set = data
         .set
         .iter()

@@ -4,11 +4,17 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::Result;
 use crate::folder::Folder;
 use crate::state::Contents;
-use crate::{Result, quoting};
 
 const STAMPS: &str = "private/imported";
+/// Runs that share a home each have a `PATH` of their own, so `.profile` takes it from this variable.
+pub(crate) const PATH_VARIABLE: &str = "BULKHEAD_PATH";
+const PROFILE: &str = r#"# Each start of the box writes this file anew. /etc/profile may have replaced PATH.
+export PATH="${BULKHEAD_PATH:-$PATH}"
+case $- in *i*) . ~/.bashrc ;; esac
+"#;
 const PROMPT: &str = "PS1='(bulkhead) \\W\\$ '\n";
 
 pub(crate) struct Home {
@@ -31,27 +37,36 @@ pub(crate) struct AgentFolder {
 }
 
 impl AgentFolder {
+    /// They are locked, since each run of the project syncs the same folder.
     fn stamps(&self, box_dir: &Path) -> io::Result<Folder> {
-        Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))
+        Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()
     }
 }
 
 impl Home {
     /// Fills the home and the agent's folder. `variables` is the environment that the agent will
-    /// have.
-    pub fn fill(&self, box_dir: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
+    /// have. `is_alone` says that no other run is using those folders.
+    pub fn fill(
+        &self,
+        box_dir: &Path,
+        variables: &BTreeMap<String, String>,
+        is_alone: bool,
+    ) -> Result<()> {
         let failed = |folder: &Path, error: io::Error| {
             format!(
                 "cannot prepare {}: {error}; remove that folder, and the box starts with a new one",
                 folder.display()
             )
         };
-        self.put(variables).map_err(|error| failed(&self.path, error))?;
+        self.put().map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
         // A run that was killed may have left a renewal.
         self.exchange_login(box_dir)?;
         let stamps = agent.stamps(box_dir)?;
-        Ok(agent.contents.put(&stamps, variables).map_err(|error| failed(&agent.path, error))?)
+        Ok(agent
+            .contents
+            .put(&stamps, variables, is_alone)
+            .map_err(|error| failed(&agent.path, error))?)
     }
 
     pub fn exchange_login(&self, box_dir: &Path) -> Result<Option<String>> {
@@ -59,17 +74,20 @@ impl Home {
         agent.contents.exchange_login(&agent.stamps(box_dir)?)
     }
 
-    fn put(&self, variables: &BTreeMap<String, String>) -> io::Result<()> {
+    /// Makes `~/x` in the box lead to the operator's `~/x`, unless the box has something of its own there.
+    pub fn link(&self, target: &Path, below_home: &Path) -> io::Result<()> {
+        let Some((above, name)) = below_home.parent().zip(below_home.file_name()) else {
+            return Ok(());
+        };
+        Folder::open(&self.path)?.enter(above)?.link_if_free(name, target)
+    }
+
+    fn put(&self) -> io::Result<()> {
         let home = Folder::open(&self.path)?;
         for (name, text) in &self.files {
             home.write(name, text)?;
         }
-        let path = quoting::shell(variables.get("PATH").map_or("", String::as_str));
-        let profile = format!(
-            "# Each start of the box writes this file anew. /etc/profile may have replaced PATH.\n\
-             export PATH={path}\ncase $- in *i*) . ~/.bashrc ;; esac\n"
-        );
-        home.write(".profile", &profile)?;
+        home.write(".profile", PROFILE)?;
         if home.read(".bashrc").is_none() {
             home.write(".bashrc", PROMPT)?;
         }

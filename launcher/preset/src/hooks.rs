@@ -36,16 +36,19 @@ pub(crate) fn add_to_overlay(
         .roots
         .iter()
         .chain(&overlay.roots)
-        .filter(|it| !it.starts_with(&config.workspace))
+        .filter(|it| !it.starts_with(&config.top))
         .cloned()
         .collect();
-    let any = format!("{}/**/", quoting::glob(&config.workspace));
+    let any = format!("{}/**/", quoting::glob(&config.top));
     for label in config.labels.iter().filter(|label| IN_EVERY_ROOT.contains(&label.name.as_str())) {
         let patterns = label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any));
         for (pattern, root) in
             patterns.flat_map(|pattern| roots.iter().map(move |root| (pattern, root)))
         {
-            overlay.label(&label.name, format!("{}/**/{pattern}", quoting::glob(root)));
+            let repeated = format!("{}/**/{pattern}", quoting::glob(root));
+            if !label.patterns.contains(&repeated) {
+                overlay.label(&label.name, repeated);
+            }
         }
     }
 
@@ -136,7 +139,7 @@ fn literal_pattern(path: &Path) -> String {
 }
 
 fn has_settings_below(config: &Config, folder: &str) -> bool {
-    let start = format!("{}/**/{folder}/", quoting::glob(&config.workspace));
+    let start = format!("{}/**/{folder}/", quoting::glob(&config.top));
     let settings = config.labels.iter().filter(|label| label.name == SETTINGS);
     settings.flat_map(|label| &label.patterns).any(|pattern| pattern.starts_with(&start))
 }
@@ -148,7 +151,7 @@ pub(crate) fn repeat_labels(
     name: &str,
     target: &Path,
 ) {
-    let any = format!("{}/**/{name}", quoting::glob(&config.workspace));
+    let any = format!("{}/**/{name}", quoting::glob(&config.top));
     for label in &config.labels {
         for rest in label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any)) {
             overlay.label(&label.name, format!("{}{rest}", quoting::glob(target)));

@@ -30,7 +30,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Config, Engine, HostEnv, Layer};
+use bulkhead_config::{Config, ConfigFile, Engine, HostEnv, Layer};
 use bulkhead_proto::text::{as_text, printable};
 use serde_json::json;
 
@@ -43,7 +43,7 @@ use home::{AgentFolder, Home};
 use host_files::TrustedPaths;
 pub use host_files::shown;
 use overlay::PresetOverlay;
-pub use project::Project;
+pub use project::{KnownBox, Project, make_folder, replace};
 pub use rules::Host;
 use state::AgentState;
 
@@ -110,15 +110,21 @@ impl Preset {
         Ok(())
     }
 
-    /// Fills the box's home. The caller must hold the box's lock, so that no agent is using it.
-    pub fn fill_home(&self, config: &Config, placeholders: Vec<(String, String)>) -> Result<()> {
+    /// Fills the box's home. No other run may be starting, and with `is_alone` none is going.
+    pub fn fill_home(
+        &self,
+        config: &Config,
+        placeholders: Vec<(String, String)>,
+        is_alone: bool,
+    ) -> Result<()> {
         let env = config.agent.iter().flat_map(|agent| agent.env.clone());
-        let mut variables: BTreeMap<_, _> = placeholders.into_iter().chain(env).collect();
-        let bin = config.box_dir.join("bin");
-        variables
-            .entry("PATH".into())
-            .and_modify(|path| *path = format!("{}:{path}", bin.display()));
-        self.home.fill(&config.box_dir, &variables)
+        let variables: BTreeMap<_, _> = placeholders.into_iter().chain(env).collect();
+        self.home.fill(&config.shared_dir, &variables, is_alone)
+    }
+
+    /// Lets the box find a path below the operator's home as `~/…` too. It is only a convenience, and so cannot fail.
+    pub fn link_into_home(&self, path: &Path, host_env: &HostEnv) {
+        drop(path.strip_prefix(&host_env.home).map(|below_home| self.home.link(path, below_home)));
     }
 
     /// Names the committed secrets that no earlier start has named. The caller must hold the box's lock.
@@ -134,7 +140,7 @@ impl Preset {
     /// Copies a renewed log-in from the box to the operator, or the other way. Returns a warning if the
     /// box has changed its copy, and that change was not taken.
     pub fn exchange_login(&self, config: &Config) -> Result<Option<String>> {
-        self.home.exchange_login(&config.box_dir)
+        self.home.exchange_login(&config.shared_dir)
     }
 
     /// Finishes a run after the box has stopped. Gives the operator a log-in that the agent has
@@ -154,10 +160,21 @@ impl Preset {
     }
 }
 
-/// Loads the config at `path` with the flags and the preset applied. It creates nothing but
+/// Loads the config with the flags and the preset applied. It creates nothing but
 /// the box's own empty folders.
-pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> Result<Prepared> {
-    let (in_file, has_command) = bulkhead_config::read_preset(path, host_env, &PRESETS)?;
+pub fn prepare(
+    file: &ConfigFile,
+    host_env: &HostEnv,
+    flags: &Flags,
+    job: Job<'_>,
+) -> Result<Prepared> {
+    let load = |layers: &[Layer]| -> Result<Config> {
+        let mut config = bulkhead_config::load_with(file, host_env, layers)?;
+        let granted = flags.readable.iter().chain(&flags.writable);
+        granted.filter(|path| path.exists()).for_each(|path| config.add_root(path));
+        Ok(config)
+    };
+    let (in_file, has_command) = bulkhead_config::read_preset(file, host_env, &PRESETS)?;
     let preset = flags.preset.clone().or(in_file);
     let (program, args) = match job {
         Job::Arguments(words) if has_command || preset.is_none() => (None, words),
@@ -180,16 +197,16 @@ pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> 
             json!({ "command": [program] }),
         )?);
     }
-    let config = bulkhead_config::load_with(path, host_env, &layers)?;
+    let config = load(&layers)?;
     let Some(name) = preset else {
         return Ok(Prepared { config, args: args.to_vec(), preset: None });
     };
 
     // A shell is not the agent, and needs neither its log-in nor its settings.
     let name = if matches!(job, Job::Shell) && flags.preset.is_none() { "general" } else { &name };
-    let (mut preset, required, warnings) = apply(name, &config, host_env, args)?;
+    let (mut preset, required, warnings) = apply(name, &config, host_env, flags, args)?;
     layers.extend([required, preset.layer.clone()]);
-    let mut config = bulkhead_config::load_with(path, host_env, &layers)?;
+    let mut config = load(&layers)?;
     config.warnings.extend(warnings);
     config.warnings.extend(project::outdated_warning(&config, host_env));
     let secrets = masked::find(&config, host_env);
@@ -197,7 +214,7 @@ pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> 
         .home
         .files
         .iter_mut()
-        .filter(|(name, _)| name == git::IGNORE_FILE)
+        .filter(|(name, _)| name.starts_with(git::IGNORE_FILE))
         .for_each(|(_, text)| text.push_str(&secrets.ignore));
     let mut frozen = Vec::new();
     if config.diverts() {
@@ -218,7 +235,10 @@ pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> 
         let unnamed =
             |paths: &[PathBuf]| paths.iter().filter(|path| !is_named(path)).cloned().collect();
         agent.masked = unnamed(&preset.masked);
+        agent.masked.retain(|path| !flags.readable.contains(path));
         agent.frozen = unnamed(&frozen);
+        let path = agent.env.get("PATH").map(|it| format!("{}/bin:{it}", config.box_dir.display()));
+        agent.env.extend(path.map(|path| (home::PATH_VARIABLE.into(), path)));
     }
     Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
 }
@@ -267,6 +287,7 @@ fn apply(
     name: &str,
     config: &Config,
     host_env: &HostEnv,
+    flags: &Flags,
     args: &[OsString],
 ) -> Result<(Preset, Layer, Vec<String>)> {
     let Catalog { agents, providers, tools } = Catalog::load()?;
@@ -276,7 +297,8 @@ fn apply(
     let choice = choice::choose(&agents, name, &command, &config.workspace);
     let Choice { agent, is_guess, is_named, script } = choice.ok_or("there is no preset")?;
 
-    let beside_box_dir = |name: &str| PathBuf::from(format!("{}-{name}", config.box_dir.display()));
+    let beside_box_dir =
+        |name: &str| PathBuf::from(format!("{}-{name}", config.shared_dir.display()));
     let trusted_paths = TrustedPaths::new(config, host_env);
     let home = beside_box_dir("home");
     let mut overlay = PresetOverlay::default();
@@ -334,7 +356,7 @@ fn apply(
     });
     let user_packages = toolchains::user_packages(&mut overlay, &trusted_paths);
     if config.engine == Engine::Portable {
-        portable::add_to_overlay(&mut overlay, config, agent, &own_folders);
+        portable::add_to_overlay(&mut overlay, config, agent, &own_folders, flags);
     }
 
     let fixed = agent

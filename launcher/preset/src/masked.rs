@@ -108,7 +108,7 @@ fn ignore_line(path: &Path) -> Option<String> {
 }
 
 pub(crate) fn announce(config: &Config, tracked: &[PathBuf]) -> Result<Option<String>> {
-    let record = config.box_dir.join(ANNOUNCED);
+    let record = config.shared_dir.join(ANNOUNCED);
     let earlier = read_text(&record).unwrap_or_default();
     let name =
         |path: &PathBuf| printable(&as_text(path.strip_prefix(&config.workspace).unwrap_or(path)));

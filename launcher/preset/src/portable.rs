@@ -12,7 +12,7 @@ use crate::catalog::Agent;
 use crate::hooks::NOT_SECRETS;
 use crate::host_files::{MAX_SEARCHED, entries_below};
 use crate::overlay::PresetOverlay;
-use crate::{hooks, quoting};
+use crate::{Flags, hooks, quoting};
 
 const DEPTH: usize = 64;
 const HOOK_LABELS: [&str; 2] = [hooks::GIT, hooks::SETTINGS];
@@ -22,6 +22,7 @@ pub(crate) fn add_to_overlay(
     config: &Config,
     agent: &Agent,
     own_folders: &[&PathBuf],
+    flags: &Flags,
 ) {
     let is_writable = |root: &&PathBuf| {
         overlay.labels.get("writable").is_some_and(|all| all.contains(&quoting::glob(root)))
@@ -35,7 +36,14 @@ pub(crate) fn add_to_overlay(
             .cloned()
             .collect::<Vec<_>>(),
     );
-    let folders: Vec<_> = overlay.roots.iter().chain([&config.workspace]).cloned().collect();
+    overlay.write.extend(flags.writable.iter().cloned());
+    let granted = flags
+        .readable
+        .iter()
+        .chain(&flags.writable)
+        .filter(|it| !it.starts_with(&config.workspace));
+    let folders: Vec<_> =
+        overlay.roots.iter().chain([&config.workspace]).chain(granted).cloned().collect();
     overlay.searched.extend(folders.iter().map(|folder| (folder.clone(), DEPTH)));
     overlay.read.extend(folders);
     let system = ["/bin", "/sbin", "/usr"].map(PathBuf::from);
@@ -95,7 +103,7 @@ pub(crate) fn find_hooks(config: &Config) -> (BTreeSet<PathBuf>, Option<String>)
 
 /// The names at the project's top that would run outside the box, whether or not they are there.
 pub(crate) fn default_hook_paths(config: &Config) -> Vec<PathBuf> {
-    let any = format!("{}/**/", quoting::glob(&config.workspace));
+    let any = format!("{}/**/", quoting::glob(&config.top));
     let labels = config.labels.iter().filter(|label| HOOK_LABELS.contains(&label.name.as_str()));
     let patterns =
         labels.flat_map(|label| &label.patterns).filter_map(|pattern| pattern.strip_prefix(&any));

@@ -1,4 +1,4 @@
-//! Quotes text for TOML, a glob, a shell or a git config, and expands `${NAME}` in the presets'
+//! Quotes text for TOML, a glob or a git config, and expands `${NAME}` in the presets'
 //! data.
 
 use std::path::Path;
@@ -12,10 +12,6 @@ pub(crate) fn toml(text: &str) -> String {
 /// A label's pattern that matches this path alone.
 pub(crate) fn glob(path: &Path) -> String {
     globset::escape(&as_text(path)).replace('\\', r"\\")
-}
-
-pub(crate) fn shell(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 pub(crate) fn git(text: &str) -> String {
@@ -62,7 +58,6 @@ mod tests {
         for text in awkward_texts() {
             let table: toml::Table = format!("key = {}", toml(&text)).parse().unwrap();
             assert_eq!(table["key"].as_str(), Some(&*text));
-            assert_eq!(output("sh", &["-c", &format!("printf %s {}", shell(&text))]), text);
             std::fs::write(folder.path().join("config"), format!("[a]\nb = {}\n", git(&text)))
                 .unwrap();
             assert_eq!(output("git", &["config", "-f", "config", "a.b"]), format!("{text}\n"));

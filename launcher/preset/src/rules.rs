@@ -63,12 +63,17 @@ impl Host {
         self.port.unwrap_or(443)
     }
 
+    pub fn has_a_port(&self) -> bool {
+        self.port.is_some()
+    }
+
     pub(crate) fn is_loopback(&self) -> bool {
         self.name == "localhost"
             || self.name.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
     }
 
-    fn condition(&self) -> String {
+    /// The test for it in a rule.
+    pub fn condition(&self) -> String {
         let port =
             self.port.map(|port| format!(" && context.input.port == {port}")).unwrap_or_default();
         if self.is_domain {

@@ -186,7 +186,12 @@ fn warn_of_secrets(
 impl Contents {
     /// Fills the box's folder. `stamps` is a folder that the box cannot reach. It holds a digest
     /// of what each file last took from the operator, so that only changes are copied again.
-    pub fn put(&self, stamps: &Folder, variables: &BTreeMap<String, String>) -> io::Result<()> {
+    pub fn put(
+        &self,
+        stamps: &Folder,
+        variables: &BTreeMap<String, String>,
+        is_alone: bool,
+    ) -> io::Result<()> {
         let folder = Folder::open(&self.folder)?;
         // What the operator no longer has is taken away again, since it may have been a secret.
         let import =
@@ -210,15 +215,17 @@ impl Contents {
             folder.write(name, &format!("{whole:#}\n"))
         };
         let dangling = self.unlinked.iter().filter(|name| folder.is_link(name));
-        for name in dangling.chain(&self.unused_login) {
+        // Another run may be using the log-in.
+        let unused_login = self.unused_login.as_ref().filter(|_| is_alone);
+        for name in dangling.chain(unused_login) {
             folder.remove(name)?;
         }
         for (name, target) in &self.links {
             folder.link(name, target)?;
         }
-        if let Some(name) = &self.unused_login {
+        if let Some(name) = unused_login {
             stamps.remove(name)?;
-        } else if let Some(login) = &self.login {
+        } else if let Some(login) = self.login.as_ref().filter(|_| self.lends_login()) {
             login.copy_into_box(&folder, stamps, &read_text(&login.path).unwrap_or_default())?;
         }
         for (name, text) in &self.copies {

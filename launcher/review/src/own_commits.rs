@@ -276,7 +276,7 @@ fn has_blob(file: &Path, id: &str) -> bool {
 
 /// The patterns of the labels that a `@review` rule names. A label after its first `unless` is an exception.
 fn reviewed_patterns(config: &Config) -> Vec<String> {
-    let policy = config.policy.as_ref().map_or("", |policy| &policy.text);
+    let policy = config.rules();
     let rules = policy
         .split("@review")
         .skip(1)

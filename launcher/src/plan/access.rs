@@ -119,9 +119,7 @@ impl<'a> Caller<'a> {
         let readable =
             self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
         let exports = context.config.targets.iter().filter_map(|target| target.file());
-        let sources = context.config.policy.iter().chain([&context.config.source]);
-        let sources = sources
-            .map(|source| &source.path)
+        let sources = (context.config.rule_files())
             .chain(exports)
             .chain(context.config.secret_files())
             .filter(|path| !lies_in(path, self.cut_out()))

@@ -2,6 +2,7 @@
 
 mod access;
 mod aliases;
+mod extension;
 mod networks;
 mod portable;
 mod program;
@@ -49,6 +50,8 @@ pub(crate) struct Plan<'a> {
     served: Vec<PathBuf>,
     pub callers: BTreeMap<String, Caller<'a>>,
     pub networks: Networks,
+    /// Absolute globs for the folders whose changes are not saved.
+    pub left_out: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -65,8 +68,18 @@ impl<'a> Plan<'a> {
         let callers = access::callers(context, &governed, &networks);
         let served =
             outermost(callers.values().flat_map(|caller| &caller.viewed).chain(&governed).cloned());
-        let mut plan =
-            Self { context, variables, system, governed, served, callers, networks, warnings };
+        let left_out = context.config.undo.left_out.clone();
+        let mut plan = Self {
+            context,
+            variables,
+            system,
+            governed,
+            served,
+            callers,
+            networks,
+            left_out,
+            warnings,
+        };
         let replaceable: Vec<_> =
             context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
         plan.warnings.extend([replaceable, plan.shortfalls()].concat());

@@ -42,7 +42,7 @@ impl Program {
                 .extend(grant.through_link.iter().flat_map(|written| links_along(written)));
             sandbox.expose(&grant.path, Access::Read);
         }
-        let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
+        let sources = config.rule_files();
         // The files checkpoint has its own hard denies for what lies in its roots.
         let private = sources.chain(config.secret_files()).chain(&table.cut_out);
         sandbox.hidden.extend(

@@ -8,7 +8,7 @@ use bulkhead_service_spec::{Mount, Service};
 
 use super::{Plan, System, overlap};
 use crate::context::LaunchContext;
-use crate::paths::{BUS, bus_folder, bus_socket};
+use crate::paths::{BUS, SIBLINGS, SIBLINGS_FOLDER, bus_folder, bus_socket, granted_folder};
 
 /// The name under which the files checkpoint sees the store of changes.
 pub(super) const SUBSTITUTES: &str = "substitutes";
@@ -34,6 +34,19 @@ pub(crate) fn sandbox(context: &LaunchContext<'_>, system: &System, service: Ser
     for mount in service.mounts {
         match *mount {
             Mount::BoxFolder(name) => sandbox.expose(&config.box_dir.join(name), Access::Write),
+            Mount::SharedFolder(name) => {
+                sandbox.expose(&config.shared_dir.join(name), Access::Write)
+            }
+            Mount::Granted => context.show(&mut sandbox, &granted_folder(service), Access::Read),
+            Mount::Siblings if context.has_siblings() => {
+                context.show_as(
+                    &mut sandbox,
+                    &config.shared_dir.join(SIBLINGS_FOLDER),
+                    SIBLINGS,
+                    Access::Full,
+                );
+            }
+            Mount::Siblings => {}
             Mount::RuntimeFolder(name) => context.show(&mut sandbox, name, Access::Write),
             Mount::Socket(name) => context.show(&mut sandbox, name, Access::Connect),
             Mount::NamesAndRoots => system.show_names_and_roots_in(&mut sandbox),
@@ -63,6 +76,7 @@ pub(crate) fn files(plan: &Plan<'_>) -> Sandbox {
     sandbox.hidden.extend(config.credential_stores.iter().filter(unnamed).cloned());
     sandbox.hidden.extend(config.secret_files().cloned());
     sandbox.hidden.extend(["private", "run"].map(|name| config.box_dir.join(name)));
+    sandbox.hidden.insert(config.shared_dir.join("private"));
     sandbox
 }
 
@@ -78,6 +92,7 @@ pub(super) fn without_mounts(context: &LaunchContext<'_>, service: Service) -> S
     }
     // These may lie inside a system folder.
     let config = context.config;
-    sandbox.hidden.extend(config.roots.iter().chain([&config.workspace, &config.box_dir]).cloned());
+    let own = [&config.workspace, &config.box_dir, &config.shared_dir];
+    sandbox.hidden.extend(config.roots.iter().chain(own).cloned());
     sandbox
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, Config, Field, Grant, List, Process, SecretSource};
+use bulkhead_config::{BoxDir, Config, Field, Grant, List, PROJECTS, Process, SecretSource};
 use bulkhead_proto::text::{as_text, bytes};
 use bulkhead_proto::v1::{
     DeciderSetup, EgressSetup, FilesSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
@@ -16,6 +16,8 @@ use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
 use crate::authority::Authority;
 use crate::context::LaunchContext;
+use crate::paths::{SIBLINGS, granted_file};
+use crate::policy_input::for_decider;
 
 /// These programs would run any script even under a utility's name, so their name must not be believed.
 const RUNTIMES: &[&str] = &["bun", "deno", "java", "node", "perl", "php", "python", "ruby"];
@@ -32,15 +34,18 @@ pub(crate) fn decider_setup(
     });
     DeciderSetup {
         endpoints: endpoints.collect(),
-        policy: config
-            .policy
-            .as_ref()
-            .map(|policy| crate::policy_input::for_decider(policy, &config.added_rules)),
+        policy: Some(decider_setup::Policy {
+            grants: context.first_grants.rules.clone(),
+            ..for_decider(config.policy.as_ref(), &config.shared_rules, &config.added_rules)
+        })
+        .filter(|policy| {
+            config.policy.is_some() || !policy.text.is_empty() || !policy.grants.is_empty()
+        }),
         home: as_text(&context.operator.home),
         box_id: box_dir.id().into(),
         run_id: run_id.into(),
-        history_folder: as_text(config.box_dir.join(HISTORY_FOLDER)),
-        log_folder: as_text(config.box_dir.join(LOG_FOLDER)),
+        history_folder: as_text(config.shared_dir.join(HISTORY_FOLDER)),
+        log_folder: as_text(config.shared_dir.join(LOG_FOLDER)),
         has_history: box_dir.has_history(),
         labels: context.labels.clone(),
         roots: config.roots.iter().chain([&config.workspace]).map(as_text).collect(),
@@ -51,6 +56,13 @@ pub(crate) fn decider_setup(
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         mcp_servers: config.mcp.names().cloned().collect(),
         boot_id: context.host.boot_id.clone(),
+        siblings_folder: if context.has_siblings() {
+            context.inside(SIBLINGS)
+        } else {
+            String::new()
+        },
+        slot: config.slot,
+        asks_about_new_hosts: config.network.asks_about_new_hosts && context.has_a_person,
         alone: false,
         shadow: context.shadow,
         exports: !config.targets.is_empty(),
@@ -123,7 +135,14 @@ pub(crate) fn egress_setup(
             .map(|(name, destinations)| egress_setup::McpServer { name, destinations })
             .collect(),
         mcp_socket: context.inside(mcp::HTTP_SOCKET),
+        granted_file: granted_file_of(context, Service::EGRESS),
     }
+}
+
+/// It is empty for a replacement, and for a service that runs without a box.
+fn granted_file_of(context: &LaunchContext<'_>, checkpoint: Service) -> String {
+    let is_own = context.run.is_some() && !context.config.checkpoints.contains_key(checkpoint.name);
+    if is_own { context.inside(&granted_file(checkpoint)) } else { String::new() }
 }
 
 pub(crate) fn python_setup(context: &LaunchContext<'_>) -> PythonSetup {
@@ -167,7 +186,7 @@ impl Plan<'_> {
                 store: bytes(self.context.place_of(run.store().folder(), services::STORE)),
                 run: run.record.name.clone(),
                 roots: all(&self.governed),
-                left_out: run.record.left_out.clone(),
+                left_out: self.left_out.clone(),
                 max_bytes: self.context.config.undo.max_size.0,
                 steps_file: self.steps_file(),
             }),
@@ -225,6 +244,7 @@ impl Plan<'_> {
             agent_utilities: (!config.checkpoints.contains_key("shell"))
                 .then(bulkhead_preset::agent_utilities),
             steps_file: self.steps_file(),
+            granted_file: granted_file_of(self.context, Service::SHELL),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
             python_socket: self.context.inside(python::SOCKET),
@@ -299,6 +319,17 @@ impl Plan<'_> {
         hard_denies.extend(
             config.policy.iter().map(|policy| hard_deny(&policy.path, "is this box's policy")),
         );
+        hard_denies.extend(
+            config.shared_files.iter().map(|path| hard_deny(path, "holds rules for your boxes")),
+        );
+        // A box's home lies there, and is granted.
+        let projects = bulkhead_config::resolve(&self.context.operator.state_home.join(PROJECTS));
+        for state in projects.iter().chain([&config.shared_dir]).filter(|it| **it != config.box_dir)
+        {
+            let reason = "holds the state of your boxes";
+            hard_denies
+                .push(files_setup::Protected { unless_granted: true, ..hard_deny(state, reason) });
+        }
         let exports = config.targets.iter().filter_map(|target| target.file());
         hard_denies.extend(exports.map(|path| hard_deny(path, "is a copy of this box's log")));
         hard_denies.extend(

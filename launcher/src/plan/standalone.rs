@@ -173,7 +173,7 @@ impl<'a> StandalonePlan<'a> {
     fn hard_denies(&self, table: &Process, written: &[PathBuf]) -> Vec<PathBuf> {
         let system = &self.system;
         let LaunchContext { config, operator, host, .. } = &self.context;
-        let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
+        let sources = config.rule_files();
         let is_granted = |path: &Path| lies_in(path, table.grants.iter().map(|grant| &grant.path));
         let private = (config.roots.iter().chain(&config.credential_stores))
             .chain([&config.workspace, &operator.home])

@@ -1,7 +1,7 @@
 //! The sandboxes in which agent code runs.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, FileType};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -12,19 +12,27 @@ use bulkhead_service_spec::python;
 use super::access::{Kind, PYTHON};
 use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners};
 
-/// How many entries of each granted folder are searched for sockets, where Landlock cannot guard them.
+/// How many entries of each granted folder are searched for sockets and pipes, where Landlock cannot guard them.
 const MAX_SEARCHED: usize = 50_000;
 
 impl Plan<'_> {
     pub fn sandbox(&self, caller: &Caller<'_>, reserved: &BTreeSet<PathBuf>) -> Sandbox {
         let mut sandbox = self.outline(caller);
         sandbox.kind = SandboxKind::Workload { reserved: reserved.clone() };
-        if self.context.host.backend.landlock().is_some_and(|landlock| !landlock.guards_sockets()) {
-            let mounted = caller
-                .grants
-                .iter()
-                .filter(|grant| grant.may_hold_sockets() && !caller.views(&grant.path));
-            sandbox.hidden.extend(mounted.flat_map(|grant| sockets_in(&grant.path)));
+        sandbox.is_extensible = self.context.can_extend_the_view() && !caller.governed.is_empty();
+        let hides_sockets =
+            self.context.host.backend.landlock().is_some_and(|it| !it.guards_sockets());
+        for grant in
+            caller.grants.iter().filter(|it| it.may_hold_sockets() && !caller.views(&it.path))
+        {
+            // A read-only mount does not keep a pipe from being written, and in such a sandbox nor does Landlock.
+            let hides_pipes = sandbox.is_extensible && !grant.writes();
+            if hides_sockets || hides_pipes {
+                let is_hidden = |kind: FileType| {
+                    hides_sockets && kind.is_socket() || hides_pipes && kind.is_fifo()
+                };
+                sandbox.hidden.extend(find_in(&grant.path, is_hidden));
+            }
         }
         sandbox
     }
@@ -63,7 +71,7 @@ impl Plan<'_> {
         programs.chain(bin).chain(companion).chain([box_dir.join(CERTIFICATE)]).collect()
     }
 
-    fn outline(&self, caller: &Caller<'_>) -> Sandbox {
+    pub(super) fn outline(&self, caller: &Caller<'_>) -> Sandbox {
         let mut sandbox =
             Sandbox::new(SandboxKind::Workload { reserved: BTreeSet::new() }, caller.network);
         let context = self.context;
@@ -149,10 +157,9 @@ impl Plan<'_> {
     /// Applies the hard denies to what mounts show. In the view, the files checkpoint applies them.
     fn hide(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         let config = self.context.config;
-        let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
-        let hard_denies = sources
+        let hard_denies = (config.rule_files())
             .chain(config.secret_files())
-            .chain([&config.box_dir])
+            .chain([&config.box_dir, &config.shared_dir])
             .chain(caller.cut_out())
             .chain(caller.table.iter().flat_map(|table| &table.masked))
             .chain(caller.deny());
@@ -171,10 +178,10 @@ impl Plan<'_> {
     }
 }
 
-fn sockets_in(top: &Path) -> Vec<PathBuf> {
-    let mut sockets = Vec::new();
+fn find_in(top: &Path, is_wanted: impl Fn(FileType) -> bool) -> Vec<PathBuf> {
+    let mut found = Vec::new();
     let mut left = MAX_SEARCHED;
-    // Sockets are rarely deep, so the search goes level by level.
+    // Sockets and pipes are rarely deep, so the search goes level by level.
     let mut folders = std::collections::VecDeque::from([top.to_path_buf()]);
     while left > 0
         && let Some(folder) = folders.pop_front()
@@ -183,10 +190,10 @@ fn sockets_in(top: &Path) -> Vec<PathBuf> {
             left -= 1;
             match entry.file_type() {
                 Ok(kind) if kind.is_dir() => folders.push_back(entry.path()),
-                Ok(kind) if kind.is_socket() => sockets.push(entry.path()),
+                Ok(kind) if is_wanted(kind) => found.push(entry.path()),
                 _ => {}
             }
         }
     }
-    sockets
+    found
 }

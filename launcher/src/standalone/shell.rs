@@ -77,7 +77,7 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
     helper::confirm(&checkpoint)?;
     say(service, "the command is NOT confined: only the programs that it starts are decided");
     let client = client.ok_or("the connection to the checkpoint was lost")?;
-    Ok(run_shell(client, options.command.as_deref(), || {
+    Ok(run_shell(client, options.command.as_deref(), None, || {
         let leftovers = await_helpers(tracer_pid);
         for warning in leftovers.warnings {
             say(service, &format!("warning: {warning}"));

@@ -24,8 +24,8 @@ pub(crate) struct Summary {
 
 impl RunLog {
     /// Call it once the box has started, and before its job does.
-    pub fn open(log_folder: &Path) -> io::Result<Self> {
-        Ok(Self(Box::new(activity_from_now(log_folder)?)))
+    pub fn open(log_folder: &Path, run_id: &str) -> io::Result<Self> {
+        Ok(Self(Box::new(activity_from_now(log_folder, run_id)?)))
     }
 
     /// `which` is the flag that a command needs in order to find this box.

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulkhead_audit_log::Decision;
 use bulkhead_audit_log::names::{DEFAULT_DENY, HELD_FOR_REVIEW, MASKED};
+use bulkhead_audit_log::{Decision, Lack, allow_command};
 use bulkhead_preset::Host;
+use bulkhead_proto::address::is_closed;
 use bulkhead_service_spec::Service;
 
 const GROUPS_SHOWN: usize = 8;
@@ -14,10 +15,11 @@ const KEPT: usize = 256;
 const SUBJECT_CHARACTERS: usize = 100;
 
 /// Where the rules are changed.
-pub(crate) enum Rules<'a> {
-    /// The default rules, which are generated for each run.
-    Default,
-    In(&'a str),
+pub(crate) struct Rules<'a> {
+    pub policy: &'a str,
+    /// Only a project has `bulkhead allow`.
+    pub is_of_a_project: bool,
+    pub has_defaults: bool,
 }
 
 #[derive(Default)]
@@ -67,10 +69,9 @@ fn masked_lines(paths: &BTreeSet<String>, rules: &Rules<'_>) -> Vec<String> {
     let names: Vec<_> = paths.iter().take(SUBJECTS_SHOWN).cloned().collect();
     let rest = paths.len() - names.len();
     let more = if rest == 0 { String::new() } else { format!(" and {rest} more") };
-    let remedy = match rules {
-        Rules::Default => "run `bulkhead init`, and add it to the label `not_secrets`".into(),
-        Rules::In(policy) => format!("exempt it from the `@mask` rule in {policy}"),
-    };
+    let first = paths.first().filter(|_| rules.is_of_a_project);
+    let command = first.and_then(|path| allow_command(Lack::Unmasking, "fs:read", path, None));
+    let remedy = command.unwrap_or_else(|| "pass --read with its path".into());
     vec![
         format!(
             "bulkhead: masked {}{more}; what the box has built may hold stand-ins for your secrets",
@@ -170,10 +171,22 @@ fn cause(denial: &Decision) -> String {
 
 /// How to allow what was denied, or `None` where no setting helps.
 fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
-    let edit = |change: String| match rules {
-        Rules::Default => format!("run `bulkhead init`, and {change} in the policy that it writes"),
-        Rules::In(policy) => format!("{change} in {policy}"),
+    let names_its_file =
+        denial.description.as_ref().is_some_and(|it| it.contains("This rule is in "));
+    let is_a_default = rules.has_defaults && !names_its_file;
+    let lack = match (denial.cause.as_str(), denial.rule.as_str()) {
+        ("no_match", _) => Some(Lack::Permit),
+        (_, "enforcement:tunnel") => Some(Lack::Tunnel),
+        // Where nothing can be masked, that rule refuses.
+        ("forbidden", "secrets") if is_a_default => Some(Lack::Unmasking),
+        _ => None,
     };
+    let command =
+        |lack| allow_command(lack, &denial.action, &denial.resource, denial.method.as_deref());
+    if let Some(command) = lack.filter(|_| rules.is_of_a_project).and_then(command) {
+        return Some(command);
+    }
+    let edit = |change: String| format!("{change} in {}", rules.policy);
     let is_network = matches!(denial.action.as_str(), "net:connect" | "http:request");
     // The operator may paste this, so it is offered only if it is a plain host.
     let authority =
@@ -183,14 +196,26 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         (_, Some(host)) if denial.rule == "enforcement:tunnel" => Some(format!(
             "list {host} under `[network] tunnels` in the config; for git, use an https remote"
         )),
+        ("no_match", Some(host)) if is_closed(host.name()) => None,
         ("no_match", Some(host)) => Some(format!("--allow-host {host}")),
+        ("no_match", None) if rules.is_of_a_project && rules.has_defaults => Some(format!(
+            "add a permit for {} to the policy that `bulkhead init` writes",
+            denial.action
+        )),
         ("no_match", None) => Some(edit(format!("add a permit for {}", denial.action))),
         ("forbidden", _) if denial.reason.as_ref().is_some_and(|it| it.contains("approv")) => {
             Some("run `bulkhead approve` in another terminal while the box runs".into())
         }
         ("forbidden", _) => {
             let reset = denial.description.as_deref().and_then(reset_command);
-            Some(reset.unwrap_or_else(|| edit(format!("change {}", denial.rule))))
+            let rule = &denial.rule;
+            Some(reset.unwrap_or_else(|| match (names_its_file, is_a_default) {
+                (true, _) => format!("change {rule} in that file"),
+                (_, true) => format!(
+                    "list {rule} under `skip_defaults` in the config that `bulkhead init` writes"
+                ),
+                _ => edit(format!("change {rule}")),
+            }))
         }
         _ => None,
     }
@@ -207,6 +232,9 @@ mod tests {
     use bulkhead_audit_log::Verdict;
 
     use super::*;
+
+    const RULES: Rules<'_> =
+        Rules { policy: "policy.dw", is_of_a_project: false, has_defaults: false };
 
     fn unmatched(action: &str, resource: String) -> Decision {
         Decision {
@@ -242,7 +270,7 @@ mod tests {
                 (true, kind) => unmatched("net:connect", format!("host{kind}.test:443")),
                 (false, kind) => unmatched("fs:read", format!("/{kind}{}", "é".repeat(500))),
             });
-            let lines = compose(denials, &Rules::Default, "");
+            let lines = compose(denials, &RULES, "");
             assert!(lines.len() <= 2 + GROUPS_SHOWN * (SUBJECTS_SHOWN + 3));
             assert!(lines.iter().all(|line| line.chars().count() < 130), "{lines:#?}");
             let count =
@@ -257,9 +285,8 @@ mod tests {
 
     #[test]
     fn only_a_plain_host_is_offered_for_pasting() {
-        let remedy = |resource: &str| {
-            remedy(&unmatched("http:request", resource.into()), &Rules::Default).unwrap()
-        };
+        let remedy =
+            |resource: &str| remedy(&unmatched("http:request", resource.into()), &RULES).unwrap();
         assert_eq!(remedy("a.test:443/$(x)"), "--allow-host a.test");
         assert_eq!(remedy("a.test:8080/"), "--allow-host a.test:8080");
         for resource in ["a;x.test:443/", "*.test:443/"] {

@@ -103,6 +103,27 @@ impl<'a> Children<'a> {
         Ok(())
     }
 
+    /// Restarts a service with another sandbox and set-up, and returns once it serves.
+    pub fn renew(
+        &mut self,
+        enclosure: &Enclosure,
+        service: Service,
+        mut sandbox: Sandbox,
+        setup: setup::Service,
+    ) -> Result<()> {
+        let program = Program::install(self.context, service, &mut sandbox);
+        let supervised = self.get(service)?;
+        supervised.spec.program = program;
+        supervised.spec.sandbox = sandbox;
+        supervised.spec.setup.service = Some(setup);
+        supervised.kill(Cause::Renewed);
+        if !self.wait_for_exit(service, EXIT_TIMEOUT) {
+            return Err(format!("the {} service is busy", service.name).into());
+        }
+        self.get(service)?.restart(enclosure);
+        self.started(service, None).map(drop)
+    }
+
     /// Returns once every service has had its first start, whatever came of it.
     pub fn wake_all(&mut self, enclosure: &Enclosure) {
         self.services.iter_mut().for_each(|supervised| supervised.wake(enclosure));

@@ -7,6 +7,7 @@
 mod backoff;
 mod children;
 mod finishing;
+mod granting;
 pub(crate) mod prepare_dirs;
 mod process;
 mod process_scan;
@@ -127,7 +128,7 @@ fn serve(
     enforcer: &mut LimitEnforcer,
     (launcher, operator): (&Channel, OperatorStreams),
 ) -> Result<Ending> {
-    let start::Running { plan, mut report, checkpoint } =
+    let start::Running { mut plan, mut granting, mut report, checkpoint } =
         start::start(enclosure, context, box_dir, children, launcher)?;
     *enforcer = LimitEnforcer::start(mechanisms, enclosure, plan.networks.identities.len())?;
     let limits = &context.config.limits;
@@ -138,7 +139,7 @@ fn serve(
     status.set_nonblocking(true)?;
     launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &[checkpoint.as_fd()])?;
     drop(checkpoint);
-    let others: Vec<_> =
+    let fixed: Vec<_> =
         [launcher.as_fd(), status.as_fd()].into_iter().chain(enforcer.alarm()).collect();
     // A helper that is finishing still needs every service, and perhaps a new sandbox.
     let mut finishing: Option<Finishing> = None;
@@ -150,6 +151,8 @@ fn serve(
             break;
         }
         let until = finishing.iter().map(Finishing::next_scan).chain(deadline).min();
+        granting.expire(&plan);
+        let others: Vec<_> = fixed.iter().copied().chain(granting.sources()).collect();
         for event in children.next_events(enclosure, &others, until)? {
             match event {
                 Event::Other(0) => {
@@ -168,9 +171,12 @@ fn serve(
                     children.wake_all(enclosure);
                     requests::serve_status(&status, children)
                 }
+                Event::Other(place) if let Some(source) = place.checked_sub(fixed.len()) => {
+                    granting.serve(source, enclosure, &mut plan, children)
+                }
                 Event::Other(_) => return Err(LimitEnforcer::ALARM.into()),
                 Event::Request(service) => requests::serve(service, context, children)?,
-                Event::Control(Service::SHELL) => workloads.serve_request(children)?,
+                Event::Control(Service::SHELL) => workloads.serve_request(&plan, children)?,
                 Event::Control(Service::MCP) => drop(warnings.read(context.config, children)),
                 // Any other service writes to its control channel only when it is failing.
                 Event::Control(service) => drop(children.get(service)?.read_started()),

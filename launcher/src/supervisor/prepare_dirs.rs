@@ -13,7 +13,7 @@ use bulkhead_service_spec::{Mount, Service};
 use rustix::fs::{Mode, OFlags};
 
 use crate::context::LaunchContext;
-use crate::paths::{RESOLVER_SETTINGS, bus_folder};
+use crate::paths::{RESOLVER_SETTINGS, SIBLINGS, SIBLINGS_FOLDER, bus_folder, granted_folder};
 use crate::plan::{ALIAS, BIN, CERTIFICATE, Plan};
 use crate::{Result, trust};
 
@@ -21,6 +21,7 @@ pub(super) fn runtime_dir(context: &LaunchContext<'_>) -> io::Result<()> {
     if context.host.backend.is_in_place() {
         // The alias finds its socket beside its own binary, whatever becomes of the agent's variables.
         fs::copy(context.host.alias(), context.inside(ALIAS))?;
+        symlink(context.config.shared_dir.join(SIBLINGS_FOLDER), context.inside(SIBLINGS))?;
     }
     service_folders(context)
 }
@@ -30,8 +31,16 @@ pub(crate) fn service_folders(context: &LaunchContext<'_>) -> io::Result<()> {
     for (checkpoint, _) in Service::checkpoints() {
         fs::create_dir_all(context.runtime_dir.join(bus_folder(checkpoint)))?;
     }
-    for mount in Service::ALL.iter().flat_map(|service| service.mounts) {
+    let mounts =
+        Service::ALL.iter().flat_map(|service| service.mounts.iter().map(move |it| (*service, it)));
+    for (service, mount) in mounts {
         match mount {
+            Mount::Granted => {
+                fs::create_dir_all(context.runtime_dir.join(granted_folder(service)))?
+            }
+            Mount::Siblings if context.has_siblings() => {
+                fs::create_dir_all(context.config.shared_dir.join(SIBLINGS_FOLDER))?
+            }
             Mount::BoxFolder(name) => fs::create_dir_all(context.config.box_dir.join(name))?,
             Mount::RuntimeFolder(name) => fs::create_dir_all(context.runtime_dir.join(name))?,
             _ => {}

@@ -8,9 +8,10 @@ use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_proto::Channel;
 use bulkhead_proto::v1::{EgressSetup, Started, egress_setup, setup};
 use bulkhead_sandbox::{Enclosure, Listeners, Ports};
-use bulkhead_service_spec::{Listener, Service, files, shell};
+use bulkhead_service_spec::{Listener, Service, egress, files, shell};
 
 use super::children::{Children, NewService};
+use super::granting::Granting;
 use super::process::View;
 use super::supervised::Cause;
 use super::{prepare_dirs, publish};
@@ -24,6 +25,7 @@ const AFTER_THE_POLICY: [Service; 3] = [Service::EGRESS, Service::FILES, Service
 
 pub(super) struct Running<'a> {
     pub plan: Plan<'a>,
+    pub granting: Granting,
     pub report: Vec<String>,
     /// The operator's connection to the shell checkpoint.
     pub checkpoint: UnixStream,
@@ -119,6 +121,9 @@ pub(super) fn start<'a>(
         gateway.descriptors.push(socket.try_clone_to_owned()?);
     }
     gateway.descriptors.extend(prepare_dirs::open_targets(context.config)?);
+    if !context.config.checkpoints.contains_key(Service::EGRESS.name) {
+        gateway.descriptors.extend(listen([egress::HOST_PORTS_SOCKET])?);
+    }
     children.spawn(enclosure, gateway)?;
 
     let mut plan = Plan::new(context, system, variables, networks, &policy.named_paths);
@@ -128,7 +133,8 @@ pub(super) fn start<'a>(
     }));
     context.config.check_links_under(&plan.governed)?;
     prepare_dirs::box_dir(context, &plan, &roots)?;
-    changes::list_run(context, run, &plan.governed)?;
+    report::check_binding_rules_hold(context.config, &policy.file_forbids, &plan.governed)?;
+    changes::list_run(&plan)?;
     context.substitutes().map(|store| store.create()).transpose()?;
 
     let files = NewService {
@@ -150,8 +156,10 @@ pub(super) fn start<'a>(
     if publishes {
         children.started(Service::PUBLISH, Some(launcher))?;
     }
+    let (granting, warnings) = Granting::start(enclosure, &plan)?;
+    plan.warnings.extend(warnings);
     let report = report::compose(context, box_dir, &policy, &plan);
-    Ok(Running { plan, report, checkpoint: UnixStream::connect(shell::OPERATOR_SOCKET)? })
+    Ok(Running { plan, granting, report, checkpoint: UnixStream::connect(shell::OPERATOR_SOCKET)? })
 }
 
 /// A service with the sandbox and the listeners of its spec.

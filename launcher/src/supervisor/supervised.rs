@@ -45,6 +45,7 @@ pub(super) struct Supervised {
     /// Why it is ending, where its exit status will not say.
     cause: Option<Cause>,
     backoff: Backoff,
+    renewals: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +79,8 @@ pub(super) enum Cause {
     Hung(&'static str),
     /// The gateway was given no time to show whether it had hung.
     Overdue,
+    /// It is to start again with another set-up, which is no failure.
+    Renewed,
     /// The service's own error message, which may have several lines.
     Refused(String),
 }
@@ -100,6 +103,7 @@ impl Supervised {
             serving_since: None,
             cause: None,
             backoff: Backoff::default(),
+            renewals: 0,
         })
     }
 
@@ -124,8 +128,9 @@ impl Supervised {
         self.spec.service
     }
 
+    /// How often it has been restarted after a failure.
     pub fn restarts(&self) -> u32 {
-        self.spec.setup.restarts
+        self.spec.setup.restarts.saturating_sub(self.renewals)
     }
 
     /// Its process, while that is listened to.
@@ -193,6 +198,11 @@ impl Supervised {
         let was_stopped = process.stopped_since.is_some();
         let (how, is_own_fault) =
             match (self.cause.take().or_else(said), status.terminating_signal()) {
+                (Some(Cause::Renewed), _) => {
+                    self.renewals += 1;
+                    self.phase = Phase::Down { until: Instant::now() };
+                    return;
+                }
                 (Some(Cause::Hung(how)), _) => (how.into(), !was_stopped),
                 (Some(Cause::Overdue), _) => {
                     ("did not close a forbidden connection in time".into(), false)

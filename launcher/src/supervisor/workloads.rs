@@ -20,7 +20,6 @@ const MAX_SANDBOXES: usize = 256;
 
 pub(super) struct Workloads<'a> {
     enclosure: &'a Enclosure,
-    plan: &'a Plan<'a>,
     enforcer: &'a LimitEnforcer,
     reserved: BTreeSet<PathBuf>,
     agent_may_start: bool,
@@ -39,6 +38,10 @@ pub(super) struct Init {
 }
 
 impl Init {
+    pub fn caller(&self) -> &str {
+        &self.caller
+    }
+
     pub fn holds_a_server(&self) -> bool {
         self.caller.starts_with("mcp.")
     }
@@ -56,7 +59,7 @@ impl Init {
 impl<'a> Workloads<'a> {
     pub fn new(
         enclosure: &'a Enclosure,
-        plan: &'a Plan<'a>,
+        plan: &Plan<'_>,
         enforcer: &'a LimitEnforcer,
         with_agent: bool,
     ) -> Result<Self> {
@@ -68,10 +71,10 @@ impl<'a> Workloads<'a> {
         }
         // Nothing is mounted through a symbolic link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
-        Ok(Self { enclosure, plan, enforcer, reserved, agent_may_start: with_agent })
+        Ok(Self { enclosure, enforcer, reserved, agent_may_start: with_agent })
     }
 
-    pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
+    pub fn serve_request(&mut self, plan: &Plan<'_>, children: &mut Children<'_>) -> Result<()> {
         let shell = children.get(Service::SHELL)?;
         let Some(Ok(request)) =
             shell.live().map(|process| process.control.receive::<BuildSandbox>())
@@ -87,7 +90,7 @@ impl<'a> Workloads<'a> {
                 .find_map(|(pid, init)| init.replace_channel(restarts).ok().map(|()| *pid))
                 .ok_or("none is left".into())
         } else {
-            self.build(&request, children)
+            self.build(&request, plan, children)
         };
         let Children { services, inits, .. } = children;
         let (built, channel) = match pid
@@ -111,9 +114,13 @@ impl<'a> Workloads<'a> {
         Ok(())
     }
 
-    fn build(&mut self, request: &BuildSandbox, children: &mut Children<'_>) -> Result<Pid> {
-        let caller =
-            self.plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
+    fn build(
+        &mut self,
+        request: &BuildSandbox,
+        plan: &Plan<'_>,
+        children: &mut Children<'_>,
+    ) -> Result<Pid> {
+        let caller = plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
         if children.inits.len() >= MAX_SANDBOXES {
             return Err(format!("the box is already running {MAX_SANDBOXES} sandboxes").into());
         }
@@ -124,7 +131,7 @@ impl<'a> Workloads<'a> {
         if let Some(table) = table {
             table.recheck()?;
         }
-        let mut sandbox = self.plan.sandbox(caller, &self.reserved);
+        let mut sandbox = plan.sandbox(caller, &self.reserved);
         // A tool can enter its caller's folder, even if it can see nothing there.
         let cwd = text::path(&request.cwd);
         if caller.kind == Kind::Tool
@@ -137,7 +144,7 @@ impl<'a> Workloads<'a> {
         let (checkpoint, channel) = Channel::pair()?;
         let (setup_out, setup_in) = Channel::pair()?;
         let diagnostics = children.get(Service::SHELL)?.diagnostics.try_clone()?;
-        let alias = self.plan.context.inside(ALIAS);
+        let alias = plan.context.inside(ALIAS);
         let launch = Launch {
             program: Path::new(&alias),
             argv: vec![
@@ -165,7 +172,7 @@ impl<'a> Workloads<'a> {
                 trace_descendants,
                 single_job,
                 leaves_denials,
-                untraced: self.plan.context.host.is_portable(),
+                untraced: plan.context.host.is_portable(),
                 ..self.enforcer.add_limits_to(setup)
             };
             if setup_out.send_with(&setup, events.as_ref().map(AsFd::as_fd).as_slice()).is_err() {
@@ -176,7 +183,7 @@ impl<'a> Workloads<'a> {
             // The child is about to wait on the view, and only the loss of these could free it if the
             // supervisor were killed meanwhile.
             children.services.clear();
-            if caller.name == PYTHON && !self.plan.context.host.is_portable() {
+            if caller.name == PYTHON && !plan.context.host.is_portable() {
                 number_pids_apart();
             }
         };

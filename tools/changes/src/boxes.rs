@@ -19,7 +19,7 @@ pub(crate) struct Boxes {
 }
 
 impl Boxes {
-    /// Without a config, the project is the nearest folder in which a box has run, from the current one upwards.
+    /// Without a config, they are those of the current folder's project.
     pub fn find(config: Option<&Path>) -> Result<Self> {
         let host_env = HostEnv::from_environment()?;
         if let Some(config) = config {
@@ -27,29 +27,10 @@ impl Boxes {
             let flag = format!(" --config {}", shown(config, &host_env));
             return Ok(Self { host_env, box_dirs, state: None, flag });
         }
-        for folder in host_env.cwd.ancestors() {
-            if let Some(boxes) = Self::of_project(folder, &host_env)? {
-                return Ok(boxes);
-            }
-        }
-        let folder = shown(&host_env.cwd, &host_env);
-        Err(format!("no box has run in {folder}; change to a project's folder, or pass --config")
-            .into())
-    }
-
-    pub fn of_project(folder: &Path, host_env: &HostEnv) -> Result<Option<Self>> {
-        let there = HostEnv { cwd: folder.into(), ..host_env.clone() };
-        let Ok(project) = Project::current(&there) else { return Ok(None) };
-        let Ok(config) = project.config() else { return Ok(None) };
-        let mut box_dirs = Project::box_dirs_in(project.state_folder());
-        // A config from `init` may have been given another box directory.
-        if project.is_initialised() {
-            box_dirs.push(bulkhead_config::locate_box_dir(&config, &there)?);
-            box_dirs.sort();
-            box_dirs.dedup();
-        }
+        let project = Project::current(&host_env)?;
+        let box_dirs = project.known_box()?.box_dirs;
         let state = Some(project.state_folder().into());
-        Ok(Some(Self { host_env: host_env.clone(), box_dirs, state, flag: String::new() }))
+        Ok(Self { host_env, box_dirs, state, flag: String::new() })
     }
 
     /// Oldest first.

@@ -6,15 +6,17 @@ use std::process::{Command, Output, Stdio};
 
 use bulkhead_config::HostEnv;
 use bulkhead_fleet::Result;
-use bulkhead_preset::Project;
+use bulkhead_preset::KnownBox;
 use serde_json::{Value, json};
 
 use crate::decisions::Decisions;
 
 pub struct WatchedBox {
     pub decisions: Decisions,
-    config: PathBuf,
-    box_dir: PathBuf,
+    /// `None` for the project of the current folder.
+    config: Option<PathBuf>,
+    shared_dir: PathBuf,
+    host_env: HostEnv,
     title: String,
 }
 
@@ -25,19 +27,20 @@ impl WatchedBox {
             &config.map_or(host_env.cwd.clone(), |path| host_env.cwd.join(path)),
             &host_env,
         );
-        let config =
-            config.map_or_else(|| Project::current(&host_env)?.config(), |path| Ok(path.into()))?;
-        let box_dir = bulkhead_config::locate_box_dir(&config, &host_env)?;
+        let known = KnownBox::find(config, &host_env)?;
         Ok(Self {
-            decisions: Decisions::follow(box_dir.join(bulkhead_launcher::LOG_FOLDER))?,
-            config,
-            box_dir,
+            decisions: Decisions::follow(known.shared_dir.join(bulkhead_launcher::LOG_FOLDER))?,
+            config: config.map(Into::into),
+            shared_dir: known.shared_dir,
+            host_env,
             title,
         })
     }
 
     pub async fn overview(&self) -> Value {
-        let is_running = matches!(bulkhead_config::running_pid(&self.box_dir), Ok(Some(_)));
+        let is_running = matches!(bulkhead_config::running_pid(&self.shared_dir), Ok(Some(_)))
+            || KnownBox::find(self.config.as_deref(), &self.host_env)
+                .is_ok_and(|it| !it.running().is_empty());
         let (status, questions) = if is_running {
             tokio::join!(self.json_lines(&["status"]), self.json_lines(&["approve"]))
         } else {
@@ -93,7 +96,8 @@ impl WatchedBox {
 
     async fn run_bulkhead(&self, verb: &[&str], args: &[&str]) -> Result<Output> {
         let mut command = Command::new(bulkhead_fleet::launcher()?);
-        command.args(verb).arg("--config").arg(&self.config).args(args).stdin(Stdio::null());
+        let which = self.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]);
+        command.args(verb).args(which).args(args).stdin(Stdio::null());
         Ok(tokio::task::spawn_blocking(move || command.output()).await??)
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::HostEnv;
+use bulkhead_config::{ConfigFile, HostEnv};
 use bulkhead_preset::{Flags, Job};
 
 use crate::{Result, digest};
@@ -52,7 +52,12 @@ impl Template {
         let home = path.parent().ok_or("the template is not a file")?;
         let host_env =
             HostEnv::from_environment().map_err(|error| error.to_string())?.at_home(home);
-        let prepared = bulkhead_preset::prepare(&path, &host_env, &Flags::default(), Job::Shell);
+        let prepared = bulkhead_preset::prepare(
+            &ConfigFile::named(&path),
+            &host_env,
+            &Flags::default(),
+            Job::Shell,
+        );
         let config = prepared.map_err(|error| error.to_string())?.config;
         let inside = |what: &str, place: &Path| {
             let relative = place.strip_prefix(home).ok().filter(|it| *it != Path::new(""));

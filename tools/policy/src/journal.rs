@@ -1,11 +1,13 @@
 //! Reads the journal that the decider has written, with its reads in their places among the rest.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bulkhead_log_reader::GzipLines;
-use bulkhead_policy::journal::{Entry, Position, ReadsHeader, Series, VERSION};
+use bulkhead_policy::journal::{Entry, Position, ReadsHeader, Series, Setting, VERSION};
 use bulkhead_proto::text::printable;
 
 use crate::{Result, moment, remark};
@@ -44,6 +46,7 @@ pub fn read(folder: &Path, mut visit: impl FnMut(i64, Entry) -> Result<bool>) ->
         let unreadable = |error| unreadable(&path, &error);
         let mut file = BufReader::new(File::open(&path).map_err(unreadable)?);
         let mut offset = 0;
+        let mut settings = HashMap::new();
         for number in 1.. {
             line.clear();
             let length =
@@ -69,6 +72,17 @@ pub fn read(folder: &Path, mut visit: impl FnMut(i64, Entry) -> Result<bool>) ->
                     shown(&path)
                 )
             })?;
+            let entry = match entry {
+                Entry::Setting(setting) => {
+                    let resumed = Setting { beside_others: true, ..Setting::clone(&setting) };
+                    settings.insert(setting.run_id.clone(), Arc::new(resumed));
+                    Entry::Setting(setting)
+                }
+                Entry::Resumed(run) if let Some(setting) = settings.get(&run) => {
+                    Entry::Setting(Arc::clone(setting))
+                }
+                entry => entry,
+            };
             if !visit(time, entry)? {
                 return Ok(());
             }
@@ -187,7 +201,7 @@ mod tests {
     use std::time::{Duration, UNIX_EPOCH};
 
     use bulkhead_audit_log::Rotation;
-    use bulkhead_policy::journal::{Journal, Limits, Setting};
+    use bulkhead_policy::journal::{Journal, Limits};
 
     use super::*;
 

@@ -25,7 +25,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bulkhead_cli_args::{Describe, Described, Subject, Verb};
-use bulkhead_policy::policy::{Policy, large_stack_thread};
+use bulkhead_policy::policy::{Origin, Policy, large_stack_thread};
 use bulkhead_policy::vocabulary::Vocabulary;
 use bulkhead_proto::text::{as_text, printable};
 
@@ -95,13 +95,19 @@ impl Draft {
     }
 
     fn load(&self, added: &str, vocabulary: &Vocabulary) -> Result<Policy> {
-        Ok(Policy::load(&self.path, &format!("{}{added}", self.text), vocabulary)?.0)
+        let text =
+            self.with_shared_rules() + Origin::Run.part("<flags and preset>", added).as_str();
+        Ok(Policy::load(&self.path, &text, vocabulary)?.0)
+    }
+
+    fn with_shared_rules(&self) -> String {
+        self.text.clone() + self.described.shared.as_str()
     }
 
     /// Extends the policy's labels to git's objects, as a box that started now would.
     fn with_git_objects(&self, policy: Policy, vocabulary: &Vocabulary) -> Policy {
         let Some(search) = &self.described.search_git else { return policy };
-        policy.with_git_objects(&search(&self.text), vocabulary)
+        policy.with_git_objects(&search(&self.with_shared_rules()), vocabulary)
     }
 }
 

@@ -83,6 +83,7 @@ impl MemoryHistory {
         if !is_running {
             let left_open = store.left_open()?;
             lock(&in_memory.state).abandon(left_open);
+            lock(&in_memory.state).touched.clear();
             in_memory.gather(policy);
         }
         Ok(in_memory)
@@ -122,12 +123,12 @@ impl MemoryHistory {
         Ok(())
     }
 
-    pub fn reset(&self, policy: &Policy, rule: &str, time: i64) -> Result<()> {
-        Ok(lock(&self.state).reset(policy, rule, time, &Events(&self.past))?)
+    pub fn reset(&self, rule: &str, time: i64) -> Result<()> {
+        Ok(lock(&self.state).reset(rule, time, &Events(&self.past))?)
     }
 
     /// Adds the store's events that have happened by now and are missing here, except those of the given requests.
-    pub fn complete_from(&mut self, store: &Store, policy: &Policy, except: &[&str]) -> Result<()> {
+    pub fn complete_from(&mut self, store: &Store, except: &[&str]) -> Result<()> {
         let mut state = lock(&self.state);
         let now = state.timeline.now();
         let stored = stored_events(store, &state.windows, now)?;
@@ -143,7 +144,7 @@ impl MemoryHistory {
             return Ok(());
         }
         self.past.sort_by_key(|(_, event)| event.timestamp());
-        Ok(state.replace(policy, |_| true, &Events(&self.past))?)
+        Ok(state.replace(|_| true, &Events(&self.past))?)
     }
 
     /// Moves the pending events, which a real history would store, into `past`.

@@ -95,7 +95,7 @@ impl<'a> Replayer<'a> {
         self.advance(time)?;
         let Some(simulator) = &mut self.simulator else { return Ok(()) };
         match entry {
-            Entry::Setting(_) => {}
+            Entry::Setting(_) | Entry::Resumed(_) => {}
             Entry::Outcome(outcome) => simulator.settle(outcome),
             Entry::Abandoned(id) => simulator.abandon(id),
             Entry::Operation(steps) => {
@@ -146,11 +146,20 @@ impl<'a> Replayer<'a> {
     fn enter(&mut self, setting: &Arc<Setting>) -> Result<()> {
         let old = std::mem::replace(&mut self.setting, Arc::clone(setting));
         if let Some(simulator) = &mut self.simulator {
-            if old.run_id != setting.run_id {
+            if old.run_id != setting.run_id && !setting.beside_others {
                 simulator.abandon_all();
             }
             // Loading a policy takes longer than playing a short run.
-            if (Setting { run_id: setting.run_id.clone(), ..Setting::clone(&old) }) == **setting {
+            let Setting { run_id, beside_others, labels, roots, .. } = Setting::clone(setting);
+            let has_same_names =
+                labels.iter().map(|it| &it.0).eq(old.labels.iter().map(|it| &it.0));
+            if has_same_names
+                && (Setting { run_id, beside_others, labels, roots, ..Setting::clone(&old) })
+                    == **setting
+            {
+                if self.draft.is_none() && old.labels != setting.labels {
+                    simulator.vocabulary.replace_labels(&labels_of(setting))?;
+                }
                 return Ok(());
             }
         }
@@ -209,7 +218,7 @@ pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&JournaledAsk)) -> Result<S
             match &entry {
                 Entry::Setting(setting) => added.clone_from(&setting.added),
                 Entry::Operation(steps) => steps.iter().for_each(&mut note),
-                Entry::Outcome(_) | Entry::Abandoned(_) => {}
+                Entry::Resumed(_) | Entry::Outcome(_) | Entry::Abandoned(_) => {}
             }
             Ok(true)
         })?;

@@ -79,12 +79,12 @@ impl Simulator {
 
     /// The sticky rule forgets its events up to this time.
     pub fn reset(&self, rule: &str, time: i64) -> Result<()> {
-        self.history.reset(&self.policy, rule, time)
+        self.history.reset(rule, time)
     }
 
     /// Takes the events that it lacks from a box's history, except those of the given requests.
     pub fn complete_from(&mut self, store: &Store, except: &[&str]) -> Result<()> {
-        self.history.complete_from(store, &self.policy, except)
+        self.history.complete_from(store, except)
     }
 
     /// Sets the manual clock. Both arguments are in nanoseconds.

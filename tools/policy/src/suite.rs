@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_cli_args::{Describe, Test};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::evaluation::Disposition;
-use bulkhead_policy::policy::{Policy, Source};
+use bulkhead_policy_schema::Origin;
 use bulkhead_proto::text::{as_text, printable};
 
 use super::request_text::{Operation, Scene, suggest};
@@ -123,32 +123,19 @@ impl Suite {
         let described =
             describe(options.subject.config.clone().or(own).as_deref(), !policies.is_empty())?;
         let mut draft = Draft::of(described, policies.first().map(PathBuf::as_path))?;
-        let mut parts = vec![(draft.path.clone(), draft.text.clone())];
         for policy in policies.iter().skip(1) {
-            parts.push((as_text(policy), read_text(policy)?));
+            draft.text += &Origin::Own.part(&as_text(policy), &read_text(policy)?);
         }
-        draft.text = parts.iter().map(|(_, text)| format!("{text}\n")).collect();
         let vocabulary = draft.vocabulary()?;
-        let policy = draft.load(&draft.added, &vocabulary).map_err(|refusal| {
-            // This has the line of the file that the mistake is in.
-            parts
-                .iter()
-                .find_map(|(path, text)| Policy::load(path, text, &vocabulary).err())
-                .map_or(refusal, Box::from)
-        })?;
+        let policy = draft.load(&draft.added, &vocabulary)?;
+        let source = policy.source();
         let mut places = BTreeMap::new();
-        let mut start = 0;
-        for (path, text) in &parts {
-            for rule in policy
-                .rules()
-                .iter()
-                .filter(|rule| (start..start + text.len()).contains(&rule.span.start))
-            {
-                let source = Source { path, text };
-                let line = source.position(Some(rule.span.start - start)).map_or(0, |it| it.line);
-                places.insert(rule.label.id.clone(), (path.clone(), line));
+        for rule in policy.rules() {
+            let place = source.line_of(rule.span.start).map(|(file, line)| (file.to_owned(), line));
+            // Only the box's own rules need scenarios.
+            if rule.origin == Origin::Own {
+                places.extend(place.map(|place| (rule.label.id.clone(), place)));
             }
-            start += text.len() + 1;
         }
         let simulator = Simulator::new(policy, vocabulary, &draft.described.history_folder)?;
         Ok(Self { simulator, workspace: draft.described.workspace, places, time: 0 })

@@ -1,15 +1,17 @@
 //! History in memory: a monitor for each clause, and the changes that the disk has yet to get.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use dogwood_language::Event;
+use dogwood_language::cedar::Schema;
 
 use super::clock::{Clock, Timeline};
 use super::coverage::Coverage;
 use super::error::HistoryError;
 use super::monitor::Monitor;
-use super::store::{Batch, Change, Saved, StoreError, Windows};
+use super::store::{Batch, Change, Saved, Store, StoreError, Windows};
+use super::turns::Absence;
 use crate::action::Action;
 use crate::event;
 use crate::policy::{Clause, Gap, Policy};
@@ -38,6 +40,16 @@ pub trait Past {
 
 pub struct State {
     clauses: Arc<[Clause]>,
+    schema: Option<Schema>,
+    /// The indexes of the clauses that a rule on the network reads.
+    network_clauses: BTreeSet<usize>,
+    /// Counts this run's events that have reached one of those.
+    pub network_events: u64,
+    /// By a clause's key, the last event that it names, traffic aside.
+    pub latest: HashMap<Arc<str>, Event>,
+    /// `None` while another run has the file, and once history is closed.
+    pub(super) store: Option<Arc<Store>>,
+    pub(super) absence: Option<Absence>,
     /// In the order of `clauses`.
     pub monitors: Vec<Monitor>,
     pub timeline: Timeline,
@@ -67,6 +79,12 @@ impl State {
         }
         Self {
             clauses: Arc::default(),
+            schema: None,
+            network_clauses: BTreeSet::new(),
+            network_events: 0,
+            latest: HashMap::new(),
+            store: None,
+            absence: None,
             monitors: Vec::new(),
             timeline,
             next: saved.next,
@@ -91,7 +109,7 @@ impl State {
         let places: Vec<_> = clauses.iter().map(|new| places.get(new.key()).copied()).collect();
         let added = clauses.iter().zip(&places).filter(|(_, place)| place.is_none());
         let added: Vec<_> = added.map(|(clause, _)| clause).collect();
-        let mut rebuilt = self.rebuild(policy, &added, past)?.into_iter();
+        let mut rebuilt = self.rebuild(policy.schema(), &added, past)?.into_iter();
 
         let mut old: Vec<_> = self.monitors.drain(..).map(Some).collect();
         let monitors = places.into_iter().filter_map(|place| match place {
@@ -100,31 +118,51 @@ impl State {
         });
         self.monitors = monitors.collect();
         self.clauses = Arc::clone(clauses);
+        self.schema = Some(policy.schema().clone());
+        self.network_clauses =
+            Action::NETWORK.into_iter().flat_map(|action| policy.clauses_for(action)).collect();
         self.windows = windows(clauses.iter(), Clause::window).into();
         Ok(self.note_coverage(past))
     }
 
     /// Makes the rule's sticky events up to this time no longer count. Nothing may be pending.
-    pub fn reset(
-        &mut self,
-        policy: &Policy,
-        rule: &str,
-        time: i64,
-        past: &dyn Past,
-    ) -> Result<(), HistoryError> {
+    pub fn reset(&mut self, rule: &str, time: i64, past: &dyn Past) -> Result<(), HistoryError> {
         self.resets.insert(rule.into(), time);
-        self.replace(policy, |clause| clause.sticky_rule() == Some(rule), past)
+        self.replace(|clause| clause.sticky_rule() == Some(rule), past)
+    }
+
+    /// Takes in what other runs have stored during this one's absence. Nothing may be pending.
+    pub(super) fn catch_up(&mut self, store: &Store, since: &Absence) -> Result<(), HistoryError> {
+        let Saved { next, clock, coverage, resets } = store.saved()?;
+        clock.iter().for_each(|clock| self.timeline.resume(clock));
+        self.next = self.next.max(next);
+        self.coverage = coverage;
+        let now = self.timeline.now();
+        let length = now.saturating_sub(since.time);
+        let windows = self.windows.keys().map(|stream| (stream.clone(), length)).collect();
+        store.replay(&windows, now, &mut |number, event| {
+            if number >= since.next {
+                self.give(&event, Monitor::record, false);
+            }
+        })?;
+        for (time, rule) in resets {
+            if self.resets.get(&rule).is_none_or(|known| *known < time) {
+                self.reset(&rule, time, store)?;
+            }
+        }
+        Ok(())
     }
 
     /// Rebuilds the monitors of the chosen clauses of the policy in force.
     pub fn replace(
         &mut self,
-        policy: &Policy,
         is_chosen: impl Fn(&Clause) -> bool,
         past: &dyn Past,
     ) -> Result<(), HistoryError> {
-        let chosen: Vec<_> = policy.clauses().iter().filter(|clause| is_chosen(clause)).collect();
-        let rebuilt = self.rebuild(policy, &chosen, past)?;
+        let Some(schema) = self.schema.clone() else { return Ok(()) };
+        let clauses = Arc::clone(&self.clauses);
+        let chosen: Vec<_> = clauses.iter().filter(|clause| is_chosen(clause)).collect();
+        let rebuilt = self.rebuild(&schema, &chosen, past)?;
         let places = self.clauses.iter().zip(&mut self.monitors).filter(|(it, _)| is_chosen(it));
         for ((_, place), monitor) in places.zip(rebuilt) {
             *place = monitor;
@@ -139,7 +177,6 @@ impl State {
             self.record(&response);
             self.pending.push(Change::Close(slot));
         }
-        self.touched.clear();
     }
 
     /// How far back each stream must be read for these clauses. A sticky clause that has been in force has its
@@ -201,16 +238,17 @@ impl State {
 
     fn rebuild(
         &mut self,
-        policy: &Policy,
+        schema: &Schema,
         clauses: &[&Clause],
         past: &dyn Past,
     ) -> Result<Vec<Monitor>, HistoryError> {
         if clauses.is_empty() {
             return Ok(Vec::new());
         }
-        let monitors = clauses.iter().map(|clause| Monitor::new(clause, policy.schema()));
+        let monitors = clauses.iter().map(|clause| Monitor::new(clause, schema));
         let mut monitors = monitors.collect::<Result<Vec<_>, _>>()?;
         let mut pins = Vec::new();
+        let mut latest = HashMap::new();
         let now = self.timeline.now();
         let mut feed = |number, event: Event| {
             let age = now.saturating_sub(event.timestamp());
@@ -219,6 +257,9 @@ impl State {
                     continue;
                 }
                 monitor.record(&event);
+                if is_notable(clause, &event) {
+                    latest.insert(clause.key(), event.clone());
+                }
                 if let Some(rule) = clause.pinning_rule(&event)
                     && !self.has_been_in_force(clause)
                 {
@@ -228,6 +269,8 @@ impl State {
         };
         past.replay(&self.windows_to_read(clauses.iter().copied()), now, &mut feed)?;
         self.pending.extend(pins);
+        self.latest.retain(|key, _| clauses.iter().all(|clause| clause.key() != key));
+        self.latest.extend(latest.into_iter().map(|(key, event)| (Arc::clone(key), event)));
         Ok(monitors)
     }
 
@@ -249,9 +292,18 @@ impl State {
         gaps
     }
 
-    /// Gives the event to each clause that needs it. Returns its number, if there is such a clause.
+    /// Records an event of this run. Returns its number, if some clause needs it.
     fn record_with(&mut self, event: &Event, record: Recording) -> Option<u64> {
-        let number = self.next;
+        if !self.give(event, record, true) {
+            return None;
+        }
+        self.pending.push(Change::Append(self.next, event.clone()));
+        Some(self.take_number())
+    }
+
+    /// Gives the event to each clause that needs it, and returns whether there is one. Only this run's own is new to
+    /// the store.
+    fn give(&mut self, event: &Event, record: Recording, is_own: bool) -> bool {
         let mut is_needed = false;
         for (index, (clause, monitor)) in self.clauses.iter().zip(&mut self.monitors).enumerate() {
             if !clause.needs(event) {
@@ -259,23 +311,28 @@ impl State {
             }
             is_needed = true;
             // A monitor must have the request that it is about to judge.
-            if event.kind() != "request" && clause.is_refilled_by(event) {
+            if !(is_own && event.kind() == "request") && clause.is_refilled_by(event) {
                 continue;
             }
             record(monitor, event);
-            let action = Action::of_event(event.namespace(), event.action());
-            let is_traffic = action.is_some_and(|action| Action::NETWORK.contains(&action));
-            *self.touched.entry(index).or_default() |= !is_traffic && clause.names(event);
-            if let Some(rule) = clause.pinning_rule(event) {
-                self.pending.push(Change::Pin(rule.into(), number, event.clone()));
+            let is_notable = is_notable(clause, event);
+            *self.touched.entry(index).or_default() |= is_notable;
+            if is_notable {
+                self.latest.insert(Arc::clone(clause.key()), event.clone());
+            }
+            self.network_events += u64::from(is_own && self.network_clauses.contains(&index));
+            if let Some(rule) = clause.pinning_rule(event).filter(|_| is_own) {
+                self.pending.push(Change::Pin(rule.into(), self.next, event.clone()));
             }
         }
-        if !is_needed {
-            return None;
-        }
-        self.pending.push(Change::Append(number, event.clone()));
-        Some(self.take_number())
+        is_needed
     }
+}
+
+/// Whether the event matches a predicate of the clause, and is not network traffic.
+fn is_notable(clause: &Clause, event: &Event) -> bool {
+    let action = Action::of_event(event.namespace(), event.action());
+    !action.is_some_and(|action| Action::NETWORK.contains(&action)) && clause.names(event)
 }
 
 /// For each stream that some clause needs, the longest of those clauses' lengths.

@@ -7,13 +7,15 @@ use dogwood_language::Event;
 
 use super::monitor::Monitor;
 use super::state::State;
-use super::{Change, OpenRequest, Touched};
+use super::{Change, OpenRequest, Shared, Touched};
 use crate::policy::{Clause, ClauseError};
 use crate::request::Request;
 use crate::{event, lock};
 
 pub struct Transaction<'a> {
     shared: &'a Mutex<State>,
+    /// `None` for a history that is only in memory.
+    stored: Option<&'a Shared>,
     clauses: &'a [Clause],
     /// History's lock, with the time of every event in this transaction.
     state: Option<(MutexGuard<'a, State>, i64)>,
@@ -21,7 +23,11 @@ pub struct Transaction<'a> {
 
 impl<'a> Transaction<'a> {
     pub fn new(shared: &'a Mutex<State>, clauses: &'a [Clause]) -> Self {
-        Self { shared, clauses, state: None }
+        Self { shared, stored: None, clauses, state: None }
+    }
+
+    pub(super) fn of_shared(shared: &'a Shared, clauses: &'a [Clause]) -> Self {
+        Self { stored: Some(shared), ..Self::new(&shared.state, clauses) }
     }
 
     /// Records the `::request` event, so a rule that counts requests sees this one.
@@ -100,8 +106,10 @@ impl<'a> Transaction<'a> {
         }
         let response = event::indeterminate(request);
         let is_needed = self.needs(&response);
+        let stored = self.stored;
         let (state, _) = self.enter();
-        let slot = state.take_number();
+        let number = state.take_number();
+        let slot = stored.map_or(number, |shared| shared.open_number(number));
         // The open request is stored before the effect, so that a crash before the outcome cannot
         // hide the effect.
         if is_needed {
@@ -116,6 +124,18 @@ impl<'a> Transaction<'a> {
             state.record(&event::at(ending, now));
         }
         state.pending.push(Change::Close(open.slot));
+    }
+
+    /// The last event that each of these clauses names, with its age in nanoseconds.
+    pub fn latest(&mut self, indexes: impl Iterator<Item = usize>) -> Vec<(i64, Event)> {
+        let clauses = self.clauses;
+        let mut latest = Vec::new();
+        for clause in indexes.filter_map(|index| clauses.get(index)) {
+            let (state, now) = self.enter();
+            let event = state.latest.get(clause.key());
+            latest.extend(event.map(|event| (now - event.timestamp(), event.clone())));
+        }
+        latest
     }
 
     /// Makes the transaction's events final. Returns the clauses that they reached, or `None` if it
@@ -164,6 +184,7 @@ impl<'a> Transaction<'a> {
     pub fn enter(&mut self) -> (&mut State, i64) {
         let (state, now) = self.state.get_or_insert_with(|| {
             let mut state = lock(self.shared);
+            self.stored.inspect(|shared| shared.take_turn(&mut state));
             let now = state.timeline.now();
             (state, now)
         });

@@ -50,6 +50,8 @@ pub struct Journal {
     reads: [ReadsWriter; 2],
     /// The setting in force.
     setting: Option<Arc<Setting>>,
+    /// The number of the file that this run wrote to before another run took its turn.
+    interrupted_in: Option<u64>,
     has_warned: bool,
 }
 
@@ -73,8 +75,15 @@ impl Journal {
             file: None,
             reads: reads.map(writer),
             setting: None,
+            interrupted_in: None,
             has_warned: false,
         }
+    }
+
+    /// Forgets where the files end, since another run has written to them.
+    pub fn interrupt(&mut self) {
+        self.interrupted_in = self.file.take().map(|(number, _)| number).or(self.interrupted_in);
+        self.reads.iter_mut().for_each(|reads| reads.file = None);
     }
 
     pub fn append(&mut self, entries: &[(SystemTime, Series, Entry)]) {
@@ -103,13 +112,16 @@ impl Journal {
                 (number, file)
             }
             _ => {
+                let (number, file) = self.open()?;
                 if let Some(setting) = &self.setting {
-                    encode(
-                        &mut lines,
-                        &(nanoseconds(*first), Entry::Setting(Arc::clone(setting))),
-                    )?;
+                    let entry = if self.interrupted_in.take() == Some(number) {
+                        Entry::Resumed(setting.run_id.clone())
+                    } else {
+                        Entry::Setting(Arc::clone(setting))
+                    };
+                    encode(&mut lines, &(nanoseconds(*first), entry))?;
                 }
-                self.open()?
+                (number, file)
             }
         };
         let before = file.metadata()?.len();

@@ -25,6 +25,8 @@ pub const VERSION: u32 = 1;
 pub enum Entry {
     /// Begins each file and each start of the decider, and follows each reload.
     Setting(Arc<Setting>),
+    /// Other runs have written since this one did. It is the id of a run whose setting is earlier in this file.
+    Resumed(String),
     /// The steps of one operation, up to the first that did not pass.
     #[serde(rename = "turn")]
     Operation(Vec<JournaledAsk>),
@@ -39,9 +41,13 @@ pub struct Setting {
     pub version: u32,
     pub run_id: String,
     pub shadow: bool,
+    /// Other runs may be going, whose requests are then still open.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub beside_others: bool,
     pub policy_path: String,
-    /// The policy's text, which ends with `added`.
+    /// The policy's whole text.
     pub policy: String,
+    /// The rules in it that the run's flags and preset have added.
     pub added: String,
     pub home: String,
     pub roots: Vec<String>,
@@ -83,12 +89,12 @@ impl Setting {
             run_id: setup.run_id.clone(),
             shadow: setup.shadow,
             policy_path: policy.path.clone(),
-            policy: policy.text.clone(),
+            policy: format!("{}{}", policy.text, policy.grants),
+            beside_others: setup.slot > 1,
             added: policy.added.clone(),
             home: setup.home.clone(),
             roots: setup.roots.clone(),
-            labels: setup
-                .labels
+            labels: labels
                 .iter()
                 .map(|label| (label.name.clone(), label.patterns.clone()))
                 .collect(),
@@ -125,7 +131,7 @@ impl Entry {
             Self::Operation(steps) => {
                 steps.iter().map(|step| 256 + prost::Message::encoded_len(&step.ask)).sum()
             }
-            Self::Setting(_) | Self::Outcome(_) | Self::Abandoned(_) => 256,
+            Self::Setting(_) | Self::Resumed(_) | Self::Outcome(_) | Self::Abandoned(_) => 256,
         }
     }
 }

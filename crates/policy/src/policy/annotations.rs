@@ -8,7 +8,8 @@ use super::rule::Rule;
 use crate::action::Action;
 use crate::decision::Mode;
 
-const KNOWN: [&str; 7] = ["ask", "description", "id", "mask", "review", "shadow", "sticky"];
+const KNOWN: [&str; 8] =
+    ["ask", "description", "id", "mask", "review", "shadow", "sticky", "unmask"];
 const USUAL_WAIT: Duration = Duration::from_secs(2 * 60);
 const LONGEST_WAIT: Duration = Duration::from_secs(60 * 60);
 

@@ -73,7 +73,7 @@ fn plain_permits(rules: &[Arc<Rule>]) -> BTreeMap<Action, &Rule> {
 fn unique_ids(rules: &[Arc<Rule>]) -> Result<(), Diagnostic> {
     let mut numbers = HashMap::new();
     for rule in rules.iter().filter(|rule| rule.has_id) {
-        if let Some(first) = numbers.insert(&rule.label.id, rule.number) {
+        if let Some(first) = numbers.insert((rule.part_start, &rule.label.id), rule.number) {
             let text = format!(
                 "policy gives one @id to more than one rule: @id({:?}) is on rule {first} and rule {}",
                 rule.label.id, rule.number

@@ -1,6 +1,6 @@
 //! A mistake in a policy, and how it is shown: cause, place, source line and fix.
 
-use bulkhead_policy_schema::{ExcerptLayout, Position};
+use bulkhead_policy_schema::{ExcerptLayout, Origin, Part, Position, parts, statements};
 use bulkhead_proto::text::printable;
 
 const LAYOUT: ExcerptLayout = ExcerptLayout { margin: 0, tab: "    " };
@@ -36,26 +36,26 @@ impl Diagnostic {
 
 /// A policy that will not load. It prints as several lines that are safe for a terminal.
 #[derive(Debug, thiserror::Error)]
-#[error("{}", Source { path, text }.report(&format!("policy file {path} will not load"), diagnostic))]
+#[error("{}", Source { path, text }.refusal(diagnostic))]
 pub struct LoadError {
     pub path: String,
     pub text: String,
     pub diagnostic: Diagnostic,
 }
 
-/// A policy's file, which the offsets in diagnostics refer to.
+/// A policy's whole text, which the offsets in diagnostics refer to, and the name of its first part.
 pub struct Source<'a> {
     pub path: &'a str,
     pub text: &'a str,
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
     /// Formats a diagnostic as several lines, of which the first begins with `heading`.
     pub fn report(&self, heading: &str, diagnostic: &Diagnostic) -> String {
         let mut lines = vec![format!("{heading}: {}", diagnostic.text)];
-        if let Some(position) = self.position(diagnostic.at) {
+        if let Some((file, position)) = self.place(diagnostic.at) {
             let gutter = " ".repeat(position.line.to_string().len());
-            lines.push(format!(" {gutter}--> {}", position.in_file(self.path)));
+            lines.push(format!(" {gutter}--> {}", position.in_file(file)));
             lines.extend(position.excerpt(0, &LAYOUT).map(|line| format!(" {line}")));
         }
         lines.push(format!("  fix: {}", diagnostic.fix));
@@ -65,14 +65,43 @@ impl Source<'_> {
     /// Formats each diagnostic as one line.
     pub fn warnings(&self, diagnostics: &[Diagnostic]) -> Vec<String> {
         let line = |Diagnostic { text, at, fix }: &Diagnostic| {
-            let place = self.position(*at).map_or(self.path.into(), |it| it.in_file(self.path));
+            let place = self.place(*at).map_or(self.path.into(), |(file, it)| it.in_file(file));
             printable(&format!("{place}: {text}; {fix}"))
         };
         diagnostics.iter().map(line).collect()
     }
 
-    /// Something that is missing at the end of the text is placed after its last word.
-    pub fn position(&self, at: Option<usize>) -> Option<Position<'_>> {
-        Some(Position::new(self.text, at?.min(self.text.trim_end().len())))
+    /// The file and the position in it. Something that is missing at a file's end is placed after its last word.
+    pub fn place(&self, at: Option<usize>) -> Option<(&'a str, Position<'a>)> {
+        let Part { name, start, text, .. } = self.part_at(at?)?;
+        Some((name, Position::new(text, (at? - start).min(text.trim_end().len()))))
+    }
+
+    /// The file and the line of an offset, unless it is in what a run has added.
+    pub fn line_of(&self, at: usize) -> Option<(&'a str, usize)> {
+        let (file, position) = self.place(Some(at))?;
+        (self.part_at(at)?.origin != Origin::Run).then_some((file, position.line))
+    }
+
+    /// Refuses a file that leaves a rule open, which the next file could then change.
+    pub(super) fn check_parts_are_whole(&self) -> Result<(), Diagnostic> {
+        for Part { start, text, .. } in parts(self.path, self.text).iter().rev().skip(1).rev() {
+            let last = statements(&format!("{text}\n;")).pop().filter(|it| it.start < text.len());
+            if let Some(open) = last {
+                let cause = "the file ends before this rule does";
+                let fix = "close its quotes and brackets, and end it with `;`";
+                return Err(Diagnostic::new(cause, Some(start + open.start), fix));
+            }
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, diagnostic: &Diagnostic) -> String {
+        let file = self.place(diagnostic.at).map_or(self.path, |(file, _)| file);
+        self.report(&format!("policy file {file} will not load"), diagnostic)
+    }
+
+    fn part_at(&self, at: usize) -> Option<Part<'a>> {
+        parts(self.path, self.text).into_iter().rfind(|part| part.start <= at)
     }
 }

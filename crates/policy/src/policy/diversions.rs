@@ -14,22 +14,25 @@ use crate::decision::{Diversion, Label, Matches, Mode};
 use crate::request::Request;
 
 pub(super) fn masks(rules: &[Arc<Rule>]) -> Result<Option<Evaluator>, Diagnostic> {
-    let masks: Vec<_> = rules.iter().filter(|it| it.label.mode == Mode::Mask).cloned().collect();
+    let is_of_masks = |rule: &&Arc<Rule>| rule.label.mode == Mode::Mask || rule.label.unmasks;
+    let masks: Vec<_> = rules.iter().filter(is_of_masks).cloned().collect();
     if masks.is_empty() { Ok(None) } else { Evaluator::new(&masks).map(Some) }
 }
 
 impl Policy {
     /// For a lookup or a change, whether the checkpoint must serve the file from a substitute.
     pub fn is_under_mask(&self, request: &Request) -> bool {
-        request.file.diverts && !self.is_shadow_run && !self.masking_rules(request).is_empty()
+        let holds = |rule: &Arc<Label>| rule.is_binding || !self.is_shadow_run;
+        request.file.diverts && self.masking_rules(request).iter().any(holds)
     }
 
     /// Drops the matches that do not apply to this request, and adds the `@mask` rules that hold it.
     pub(super) fn apply_diversions(&self, request: &Request, matches: &mut Matches) {
         let file = request.file;
         let reads = file.operation == Operation::ReadContent;
+        let is_unmasked = matches.permits.iter().any(|rule| rule.unmasks);
         matches.forbids.retain(|rule| match rule.mode {
-            Mode::Mask => reads && !file.is_known,
+            Mode::Mask => reads && !file.is_known && (rule.is_binding || !is_unmasked),
             Mode::Review => !file.is_reviewed,
             Mode::Enforce | Mode::Shadow | Mode::Ask(_) => true,
         });
@@ -67,6 +70,9 @@ impl Policy {
                     Ok(())
                 },
             );
+        }
+        if found.iter().any(|rule| rule.unmasks) {
+            found.retain(|rule| rule.is_binding);
         }
         found
     }

@@ -5,8 +5,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::diagnostic::Diagnostic;
-use super::statements::blank_comments_and_strings;
 use crate::action::NAMESPACE;
+use bulkhead_policy_schema::blank_comments_and_strings;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_NESTING: usize = 32;

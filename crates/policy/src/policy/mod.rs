@@ -21,7 +21,6 @@ mod reads;
 mod rule;
 mod selector;
 mod signals;
-mod statements;
 mod tools;
 mod typecheck;
 pub mod view;
@@ -30,12 +29,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bulkhead_policy_schema::Record;
+pub use bulkhead_policy_schema::{Origin, parts, statements};
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{FileForbid, NamedPath};
 use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
-use crate::decision::{Decision, Mode};
+use crate::decision::{Decision, Label, Mode};
 use crate::event;
 use crate::home::Home;
 use crate::request::{Exemption, Request};
@@ -53,7 +53,6 @@ pub use past::{Gap, NotSticky};
 pub use reads::{Kind, Reads};
 pub use rule::Rule;
 pub use selector::{Selector, stream_of};
-pub use statements::statements;
 use tools::ToolRules;
 pub use typecheck::ToolTypecheck;
 
@@ -74,6 +73,7 @@ pub struct Policy {
     /// The actions for which a verdict may need more than the ask has.
     inspected: BTreeSet<Action>,
     is_shadow_run: bool,
+    asks_about_new_hosts: bool,
     extensions: Vec<git_objects::Extension>,
 }
 
@@ -99,13 +99,14 @@ impl Policy {
     ) -> Result<(Self, Vec<Diagnostic>), Diagnostic> {
         let text = source.text;
         limits::check(text)?;
+        source.check_parts_are_whole()?;
         let parsed = lower::parse(text, vocabulary)?;
         let scoped = lower::scoped_tools(&parsed);
         let no_arguments = Record::default();
         let inputs = scoped.iter().map(|tool| (tool, &no_arguments)).collect();
         let lowered = lower::lower(&parsed, &typecheck::schema(vocabulary, &inputs))
             .map_err(|found| syntax_hints::explain(found, source.text))?;
-        let (rules, clauses) = rule::collect(&lowered)?;
+        let (rules, clauses) = rule::collect(&lowered, source)?;
         let tools = ToolRules::new(&rules, &clauses);
         if let Some(tool) =
             tools.named.keys().find(|tool| !vocabulary.has_namespace(&tool.namespace))
@@ -147,6 +148,7 @@ impl Policy {
             reads_findings,
             inspected,
             is_shadow_run: false,
+            asks_about_new_hosts: false,
             extensions: Vec::new(),
         };
         let Self { rules, clauses, text, tools, .. } = &policy;
@@ -165,6 +167,11 @@ impl Policy {
     /// In a shadow run, what the rules would refuse passes.
     pub fn for_run(self, is_shadow_run: bool) -> Self {
         Self { is_shadow_run, ..self }
+    }
+
+    /// If it `asks`, traffic that no rule permits is treated as if the rule [`Label::new_host`] asked about it.
+    pub fn asking_about_new_hosts(self, asks: bool) -> Self {
+        Self { asks_about_new_hosts: asks && !self.is_shadow_run, ..self }
     }
 
     pub fn is_shadow_run(&self) -> bool {
@@ -233,6 +240,11 @@ impl Policy {
             Err(error) => return Decision::fault(error),
         };
         self.apply_diversions(request, &mut matches);
+        let is_traffic = Action::NETWORK.contains(&request.action);
+        if self.asks_about_new_hosts && is_traffic && matches.permits.is_empty() {
+            matches.permits.push(Label::new_host());
+            matches.forbids.insert(0, Label::new_host());
+        }
         // A forbid that lacks its score counts as matched. It is not cited if the request is
         // refused anyway.
         if !undecided.is_empty()
@@ -387,6 +399,7 @@ impl Policy {
                 spelled.iter().filter_map(|text| home.expand(text)).collect();
             (!actions.is_empty()).then(|| FileForbid {
                 rule: rule.label.id.clone(),
+                is_binding: rule.label.is_binding,
                 reads: actions.contains(&Action::FsRead),
                 writes: actions.iter().any(|&action| action != Action::FsRead),
                 beginnings: absolute.into_iter().collect(),

@@ -4,12 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use bulkhead_policy_schema::{Origin, Part, parts};
 use cedar_policy_core::ast::{self, ActionConstraint, Effect, Expr, ExprKind, Literal};
 use dogwood_language::LoweredPolicySet;
 
 use super::annotations;
 use super::clause::{Clause, Sticky};
-use super::diagnostic::Diagnostic;
+use super::diagnostic::{Diagnostic, Source};
 use super::fast_path::FastPath;
 use super::partial_eval::{Comparison, Facts};
 use super::polarity::{self, Polarity};
@@ -41,6 +42,9 @@ pub struct Rule {
     /// It has no `when` or `unless` that could fail.
     pub unconditional: bool,
     pub span: Range<usize>,
+    /// Where its file begins in the policy's whole text.
+    pub part_start: usize,
+    pub origin: Origin,
 }
 
 pub struct Conjunct {
@@ -52,7 +56,10 @@ pub struct Conjunct {
     pub clauses: Vec<(String, usize)>,
 }
 
-pub fn collect(lowered: &LoweredPolicySet) -> Result<(Vec<Arc<Rule>>, Vec<Clause>), Diagnostic> {
+pub fn collect(
+    lowered: &LoweredPolicySet,
+    source: &Source<'_>,
+) -> Result<(Vec<Arc<Rule>>, Vec<Clause>), Diagnostic> {
     let mut clauses: Vec<Clause> = Vec::new();
     let mut fields = Vec::new();
     let policies: &ast::PolicySet = lowered.as_cedar().as_ref();
@@ -65,10 +72,11 @@ pub fn collect(lowered: &LoweredPolicySet) -> Result<(Vec<Arc<Rule>>, Vec<Clause
             clauses.push(clause);
         }
     }
+    let parts = parts(source.path, source.text);
     let rules = lowered.rules().map(|rule| {
         let policy = policies.get(&ast::PolicyID::from_string(&rule.cedar_policy_id));
         let policy = policy.ok_or_else(|| Diagnostic::internal("a rule is lost"))?;
-        Ok(Arc::new(Rule::new(policy, rule.rule_index, &fields, &clauses)))
+        Ok(Arc::new(Rule::new(policy, rule.rule_index, &fields, &clauses, &parts)))
     });
     Ok((rules.collect::<Result<_, _>>()?, clauses))
 }
@@ -97,12 +105,14 @@ fn annotation(policy: &ast::Policy, name: &str) -> Option<String> {
     found.map(|(_, value)| value.val.to_string()).filter(|text| !text.trim().is_empty())
 }
 
-/// The rule's description. That of a sticky rule also says how it is lifted.
-fn description(policy: &ast::Policy) -> Option<String> {
-    let written = annotation(policy, "description");
-    let Some(id) = sticky_id(policy) else { return written };
-    let lifting = format!("This holds until a person runs `bulkhead policy reset {}`.", quote(&id));
-    Some(written.map_or_else(|| lifting.clone(), |written| format!("{written} {lifting}")))
+/// The rule's description, then its `file`, and for a sticky rule how it is lifted.
+fn description(policy: &ast::Policy, file: Option<&str>) -> Option<String> {
+    let place = file.map(|file| format!("This rule is in {file}."));
+    let lifting = sticky_id(policy).map(|id| {
+        format!("This holds until a person runs `bulkhead policy reset {}`.", quote(&id))
+    });
+    let sentences = [annotation(policy, "description"), place, lifting].into_iter().flatten();
+    sentences.reduce(|all, next| format!("{all} {next}"))
 }
 
 impl Rule {
@@ -111,7 +121,16 @@ impl Rule {
         index: usize,
         fields: &[(String, usize)],
         clauses: &[Clause],
+        parts: &[Part<'_>],
     ) -> Self {
+        let span = policy.loc().map_or(0..0, |place| place.start()..place.end());
+        let part = parts.iter().rfind(|part| part.start <= span.start);
+        let origin = part.map_or(Origin::Own, |part| part.origin);
+        let permits = policy.effect() == Effect::Permit;
+        // Where one file has every forbid, nobody need be told which that is.
+        let is_layered =
+            parts.iter().any(|it| matches!(it.origin, Origin::Binding | Origin::Defaults));
+        let is_named = is_layered && !permits && matches!(origin, Origin::Own | Origin::Binding);
         let id = annotation(policy, "id");
         let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
         let mut singled_out: BTreeSet<_> = body.subexpressions().filter_map(tool_of).collect();
@@ -151,12 +170,15 @@ impl Rule {
             has_id: id.is_some(),
             label: Arc::new(Label {
                 id: id.unwrap_or_else(|| format!("policy_{index}")),
-                description: description(policy),
+                description: description(policy, part.filter(|_| is_named).map(|it| it.name)),
+                is_binding: origin == Origin::Binding,
+                unmasks: matches!(origin, Origin::Grants | Origin::Run)
+                    && annotations.iter().any(|(name, _)| name == "unmask"),
                 // A mistake here refuses the policy a little later.
                 mode: annotations::mode(&annotations).unwrap_or(Mode::Enforce),
             }),
             annotations,
-            permits: policy.effect() == Effect::Permit,
+            permits,
             actions,
             tool_scope,
             singled_out,
@@ -164,7 +186,9 @@ impl Rule {
             condition,
             conjuncts,
             unconditional,
-            span: policy.loc().map_or(0..0, |place| place.start()..place.end()),
+            span,
+            origin,
+            part_start: part.map_or(0, |part| part.start),
         }
     }
 

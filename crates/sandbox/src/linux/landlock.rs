@@ -142,7 +142,10 @@ pub(super) fn restrict(
     let keeps_names = sandbox.mounts.iter().any(|mount| !mount.access.lists());
     let listable = (!keeps_names).then(|| (PathBuf::from("/"), AccessFs::ReadDir.into()));
     let rules = layout.iter().filter_map(|(path, entry)| Some((path.clone(), rights(entry)?)));
-    for (path, mut rights) in rules.chain(listable) {
+    // A ruleset cannot grow, so it must already cover whatever is mounted later. Only the mounts then keep a folder
+    // read-only.
+    let later = sandbox.is_extensible.then(|| (PathBuf::from("/"), rights_of(Access::Write)));
+    for (path, mut rights) in rules.chain(listable).chain(later) {
         // A rule covers the mounts below it too, such as a grant under /tmp. Without this right, the
         // sandbox still reaches the sockets that it made itself.
         if layout.iter().any(|(below, entry)| below.starts_with(&path) && shows_the_host(entry)) {

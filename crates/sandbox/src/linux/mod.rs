@@ -6,6 +6,7 @@
 mod capture;
 mod confinement;
 mod enclosure;
+pub(crate) mod extension;
 pub(crate) mod in_place;
 mod landlock;
 mod layout;

@@ -20,7 +20,7 @@ use super::layout::{Entry, Layout, in_scaffold};
 use super::{Enclosure, sys};
 use crate::SandboxError;
 
-const INERT: MountAttrFlags =
+pub(super) const INERT: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 
@@ -160,7 +160,7 @@ pub(super) fn is_folder(descriptor: impl AsFd) -> io::Result<bool> {
     Ok(FileType::from_raw_mode(fstat(descriptor)?.st_mode) == FileType::Directory)
 }
 
-fn bind(source: &Path, flags: MountAttrFlags) -> io::Result<OwnedFd> {
+pub(super) fn bind(source: &Path, flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let copy = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_EMPTY_PATH
@@ -183,7 +183,7 @@ fn new_mount(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io:
     Ok(fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }
 
-fn attach(mount: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
+pub(super) fn attach(mount: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
     let by_descriptor =
         MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(mount, "", target, "", by_descriptor)?)

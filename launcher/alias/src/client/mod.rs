@@ -2,6 +2,7 @@
 //!
 //! The alias and the operator's `bulkhead` both use it.
 
+mod overlay;
 mod signals;
 mod terminal;
 
@@ -21,6 +22,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::stdio;
 use rustix::termios::isatty;
 
+pub use overlay::Overlay;
 use signals::Signals;
 use terminal::Terminal;
 
@@ -93,6 +95,8 @@ pub struct Session {
     relay: Relay,
     signals: Signals,
     terminal: Option<Terminal>,
+    /// Until the job's terminal arrives, which takes it.
+    overlay: Option<Box<dyn Overlay>>,
     kill_at: Option<Instant>,
 }
 
@@ -133,10 +137,14 @@ pub fn attach(
             .and_then(|()| stdio::dup2_stdout(&null))
             .map_err(io::Error::from)?;
     }
-    Ok(Session { channel, kind, relay, signals, terminal: None, kill_at: None })
+    Ok(Session { channel, kind, relay, signals, terminal: None, overlay: None, kill_at: None })
 }
 
 impl Session {
+    pub fn with_overlay(self, overlay: Option<Box<dyn Overlay>>) -> Self {
+        Self { overlay: overlay.filter(|_| self.relay == Relay::Raw), ..self }
+    }
+
     pub fn wait(mut self) -> Result<Ended, ClientError> {
         loop {
             let [status, signal, typed, output] = self.poll()?;
@@ -176,6 +184,9 @@ impl Session {
             if !terminal.follow_foreground() || terminal.awaits_a_reader() {
                 timeout = Some(timeout.map_or(FOREGROUND_CHECK, |left| left.min(FOREGROUND_CHECK)));
             }
+            if terminal.has_an_overlay() {
+                timeout = Some(timeout.map_or(overlay::TICK, |left| left.min(overlay::TICK)));
+            }
             [sources[2], sources[3]] = terminal.sources();
         }
         let mut watched: Vec<_> = sources
@@ -194,7 +205,7 @@ impl Session {
 
     fn pass_signals_on(&mut self) {
         while let Some((number, _)) = self.signals.pending.take() {
-            match (&self.terminal, number) {
+            match (&mut self.terminal, number) {
                 (Some(terminal), libc::SIGWINCH) => terminal.copy_size(),
                 _ => self.signal(number),
             }
@@ -219,7 +230,8 @@ impl Session {
             Some(Status::Terminal(_)) if self.terminal.is_some() => return Ok(None),
             Some(Status::Terminal(_)) => {
                 let [master, slave] = descriptors.try_into().map_err(|_| ChannelError::Closed)?;
-                self.terminal = Some(Terminal::new(master, slave, self.relay)?);
+                self.terminal =
+                    Some(Terminal::new(master, slave, self.relay, self.overlay.take())?);
                 return Ok(None);
             }
             Some(Status::Stopped(signal)) => {

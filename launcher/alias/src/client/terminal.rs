@@ -15,7 +15,7 @@ use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios, isatty,
 };
 
-use super::ClientKind;
+use super::{ClientKind, Overlay};
 
 const CHUNK: usize = 16 << 10;
 /// More than a terminal buffers, so that only a background job still writing is cut short.
@@ -77,6 +77,7 @@ pub(super) struct Terminal {
     foreground: bool,
     keys: Keys,
     has_output: bool,
+    overlay: Option<Box<dyn Overlay>>,
     /// Ctrl-C was typed, and raised no signal on this side because the terminal is raw.
     pub interrupted: bool,
 }
@@ -90,7 +91,12 @@ enum Keys {
 }
 
 impl Terminal {
-    pub fn new(master: OwnedFd, slave: OwnedFd, relay: Relay) -> io::Result<Self> {
+    pub fn new(
+        master: OwnedFd,
+        slave: OwnedFd,
+        relay: Relay,
+        overlay: Option<Box<dyn Overlay>>,
+    ) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&master, true)?;
         rustix::io::ioctl_fionbio(&slave, true)?;
         sys::enter_packet_mode(master.as_fd())?;
@@ -114,6 +120,7 @@ impl Terminal {
             foreground: false,
             keys,
             has_output: true,
+            overlay,
             interrupted: false,
         })
     }
@@ -142,14 +149,20 @@ impl Terminal {
         self.keys == Keys::Unclaimed
     }
 
+    pub fn has_an_overlay(&self) -> bool {
+        self.overlay.is_some()
+    }
+
     pub fn restore(&mut self) {
+        self.draw(|overlay, screen| overlay.clear(screen));
         self.foreground = false;
         self.restore_settings();
     }
 
     /// The kernel then sends SIGWINCH to the job's foreground.
-    pub fn copy_size(&self) {
+    pub fn copy_size(&mut self) {
         if let Ok(size) = termios::tcgetwinsize(&self.screen) {
+            self.draw(|overlay, screen| overlay.resize(size, screen));
             let _ = termios::tcsetwinsize(&self.master, size);
         }
     }
@@ -161,7 +174,8 @@ impl Terminal {
         let room = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         [
             wants_keys.then(|| (self.keyboard.as_fd(), PollFlags::IN)),
-            self.has_output.then(|| (self.master.as_fd(), PollFlags::IN | room)),
+            (self.has_output && !self.is_held())
+                .then(|| (self.master.as_fd(), PollFlags::IN | room)),
         ]
     }
 
@@ -174,13 +188,17 @@ impl Terminal {
         {
             self.typed.drain(..taken);
         }
-        if job_ready {
+        if job_ready && !self.is_held() {
             self.show_output();
+        }
+        if self.foreground {
+            self.draw(|overlay, screen| overlay.tick(screen));
         }
     }
 
     /// Shows what the job wrote before it stopped or ended.
     pub fn drain(&mut self) {
+        self.draw(|overlay, screen| overlay.clear(screen));
         for _ in 0..DRAIN_CHUNKS {
             if !self.show_output() {
                 break;
@@ -252,7 +270,13 @@ impl Terminal {
             }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(0) | Err(_) => self.keys = Keys::Ended,
-            Ok(length) => self.typed.extend(buffer.iter().take(length)),
+            Ok(length) => {
+                let keys = buffer.get(..length).unwrap_or_default();
+                let mut for_the_job = Vec::new();
+                let is_taken =
+                    self.draw(|overlay, screen| overlay.take_keys(keys, &mut for_the_job, screen));
+                self.typed.extend(if is_taken { &for_the_job } else { keys });
+            }
         }
         self.interrupted |= self.relay == Relay::Raw && self.typed.contains(&INTERRUPT);
     }
@@ -260,7 +284,7 @@ impl Terminal {
     /// Shows the job's output. Returns whether there was any, or a change of its terminal's state.
     fn show_output(&mut self) -> bool {
         let mut buffer = [0; CHUNK];
-        let mut rest = match read(&self.master, &mut buffer).map(|length| buffer.get(..length)) {
+        let output = match read(&self.master, &mut buffer).map(|length| buffer.get(..length)) {
             Err(Errno::AGAIN | Errno::INTR) => return false,
             // In packet mode a first byte of 0 announces data, and any other a change of state.
             Ok(Some([0, data @ ..])) => data,
@@ -276,6 +300,26 @@ impl Terminal {
             }
         };
         self.claim_keys();
+        if !self.draw(|overlay, screen| overlay.show(output, screen)) {
+            self.write_screen(output);
+        }
+        true
+    }
+
+    fn is_held(&self) -> bool {
+        self.overlay.as_ref().is_some_and(|overlay| overlay.holds_output())
+    }
+
+    /// Returns whether there is an overlay.
+    fn draw(&mut self, call: impl FnOnce(&mut dyn Overlay, &mut Vec<u8>)) -> bool {
+        let Some(overlay) = &mut self.overlay else { return false };
+        let mut screen = Vec::new();
+        call(overlay.as_mut(), &mut screen);
+        self.write_screen(&screen);
+        true
+    }
+
+    fn write_screen(&self, mut rest: &[u8]) {
         while !rest.is_empty() {
             match write(&self.screen, rest) {
                 Ok(written) => rest = rest.get(written..).unwrap_or_default(),
@@ -286,7 +330,6 @@ impl Terminal {
                 Err(_) => break,
             }
         }
-        true
     }
 }
 

@@ -6,7 +6,7 @@ mod review;
 mod tests;
 
 use bulkhead_cli_args::{Check, Describe, Subject};
-use bulkhead_policy::policy::{Diagnostic, Policy, Source};
+use bulkhead_policy::policy::{Diagnostic, Policy, Source, parts};
 use bulkhead_policy::vocabulary::Vocabulary;
 use bulkhead_proto::text::printable_json;
 use serde_json::json;
@@ -21,7 +21,7 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
     let draft =
         Draft::open(&Subject { policy: file.or(subject.policy), ..subject }, describe, false)?;
     let vocabulary = draft.vocabulary()?;
-    let source = Source { path: &draft.path, text: &draft.text };
+    let source = Source { path: &draft.path, text: &draft.with_shared_rules() };
     let Review { policy, errors, mut warnings } = review(&source, &vocabulary);
     let policy = policy.map(|policy| draft.with_git_objects(policy, &vocabulary));
     warnings
@@ -35,9 +35,9 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
         });
     if json {
         let object = |(severity, diagnostic): (&str, &Diagnostic)| {
-            let (line, column) =
-                source.position(diagnostic.at).map(|it| (it.line, it.column)).unzip();
-            json!({ "severity": severity, "line": line, "column": column, "message": diagnostic.text, "fix": diagnostic.fix })
+            let (file, position) = source.place(diagnostic.at).unzip();
+            let (line, column) = position.map(|it| (it.line, it.column)).unzip();
+            json!({ "severity": severity, "file": file.unwrap_or(source.path), "line": line, "column": column, "message": diagnostic.text, "fix": diagnostic.fix })
         };
         let diagnostics: Vec<_> = diagnostics.map(object).collect();
         say(printable_json(
@@ -47,6 +47,9 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
     } else {
         for (severity, diagnostic) in diagnostics {
             source.report(severity, diagnostic).lines().chain([""]).for_each(say);
+        }
+        for part in parts(source.path, source.text).iter().skip(1) {
+            say(format!("with {}", part.name));
         }
         let state = match &policy {
             Some(policy) => counted(policy.rules().len(), "rule"),

@@ -75,7 +75,6 @@ fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<(
         if number < wanted {
             return replayer.relive(time, &entry).map(|()| true);
         }
-        let own_bytes = own_bytes(draft, &replayer);
         replayer.catch_up(time, &entry)?;
         replayer.play(time, &entry, |mut simulated, journaled| {
             if simulated.index == index {
@@ -85,7 +84,7 @@ fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<(
                     simulated.subject.caller,
                     simulated.words()
                 ));
-                print(&mut simulated, own_bytes);
+                print(&mut simulated);
                 if let Some(line) = remark_on(journaled, simulated.decision, draft.is_some()) {
                     say(line);
                 }
@@ -202,7 +201,7 @@ fn imagined(draft: &Draft, words: &[String]) -> Result<()> {
                     say("");
                 }
                 say(format!("If it were asked now: {}", simulated.words()));
-                print(&mut simulated, draft.text.len());
+                print(&mut simulated);
             }
             Disposition::Allowed
         });
@@ -210,15 +209,7 @@ fn imagined(draft: &Draft, words: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// The length of the policy without what a run has added.
-fn own_bytes(draft: Option<&Draft>, replayer: &Replayer<'_>) -> usize {
-    draft.map_or(
-        replayer.setting.policy.len().saturating_sub(replayer.setting.added.len()),
-        |draft| draft.text.len(),
-    )
-}
-
-fn print(simulated: &mut Simulated<'_, '_>, own_bytes: usize) {
+fn print(simulated: &mut Simulated<'_, '_>) {
     say(format!(
         "verdict: {} ({})",
         Expectation::of(simulated.decision).name(),
@@ -237,9 +228,7 @@ fn print(simulated: &mut Simulated<'_, '_>, own_bytes: usize) {
         .filter_map(|it| Some(format!("score: {} is {}", it.name, it.value?)));
     findings.chain(scores).for_each(say);
     let source = simulated.policy.source();
-    let place = |rule: &Rule| {
-        let position = source.position(Some(rule.span.start).filter(|start| *start < own_bytes))?;
-        Some((source.path.to_owned(), position.line))
-    };
+    let place =
+        |rule: &Rule| source.line_of(rule.span.start).map(|(file, line)| (file.to_owned(), line));
     reasons(simulated, &place, true).into_iter().chain(remedy::find(simulated)).for_each(say);
 }

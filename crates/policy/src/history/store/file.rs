@@ -10,6 +10,7 @@ use redb::backends::{FileBackend, InMemoryBackend};
 use redb::{Database, StorageBackend};
 
 use super::{Failure, META, PROGRESS, Store, StoreError, VERSION, initialise, note, upgrade};
+use crate::lock;
 
 pub const FILE_NAME: &str = "history.redb";
 const CACHE_BYTES: usize = 1 << 20;
@@ -18,6 +19,29 @@ impl Store {
     /// Opens or creates the file. If the box `has_run`, a missing file is an error, since history
     /// was lost.
     pub fn open(folder: &Path, has_run: bool) -> Result<Self, StoreError> {
+        Self::open_with(&checking_builder(), folder, has_run)
+    }
+
+    /// Opens a file that [`Self::open`] has checked earlier in this run.
+    pub(in crate::history) fn reopen(path: &Path) -> Result<Self, StoreError> {
+        Self::open_with(&builder(), path.parent().unwrap_or(path), true)
+    }
+
+    /// Returns the file's path, the next event's number and the time of the last commit.
+    pub(in crate::history) fn close(self) -> (PathBuf, u64, i64) {
+        let Self { database, path, folder, progress, .. } = self;
+        // Closing writes too. Without the lock, a copy that is made meanwhile may be refused as damaged.
+        let _ = folder.as_ref().map(File::lock);
+        drop(database);
+        let progress = lock(&progress);
+        (path, progress.next, progress.clock.as_ref().map_or(0, |clock| clock.time))
+    }
+
+    fn open_with(
+        builder: &redb::Builder,
+        folder: &Path,
+        has_run: bool,
+    ) -> Result<Self, StoreError> {
         let path = folder.join(FILE_NAME);
         let is_new = matches!(path.try_exists(), Ok(false));
         if is_new && has_run {
@@ -36,7 +60,7 @@ impl Store {
         let database = if is_new {
             create(&folder, &path)
         } else {
-            checking_builder().open(&path).map_err(Failure::from)
+            builder.open(&path).map_err(Failure::from)
         };
         let store = Self::checked(database.map_err(failed)?, path.clone(), is_new)?;
         folder.unlock().map_err(|cause| failed(cause.into()))?;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::action::Action;
 use crate::policy::diagnostic::Diagnostic;
-use crate::policy::statements::{blank_comments_and_strings, statements};
+use bulkhead_policy_schema::{blank_comments_and_strings, statements};
 
 /// Text that stands in no valid rule outside a string, and the fix.
 const HINTS: [(&[&str], &str); 13] = [
