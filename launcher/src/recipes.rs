@@ -69,7 +69,10 @@ pub(crate) fn add(which: &Which, name: Option<&str>) -> Result<ExitCode> {
         for (key, value) in offered.get(table).and_then(Item::as_table).into_iter().flatten() {
             let is_read = recipe.split(|c: char| !c.is_alphanumeric() && !"._".contains(c));
             let is_read = is_read.into_iter().any(|word| word.ends_with(&format!("{table}.{key}")));
-            if !is_read || known.iter().any(|name| name == key) {
+            // A default label of that name lacks the recipe's patterns, and is added to.
+            let is_a_default = bulkhead_config::DEFAULT_CONFIG.contains(&format!("\n{key} = "));
+            let is_own = document.get(table).is_some_and(|it| it.get(key).is_some());
+            if !is_read || is_own || !is_a_default && known.iter().any(|name| name == key) {
                 continue;
             }
             let mut empty = Table::new();

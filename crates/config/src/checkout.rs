@@ -7,7 +7,7 @@ use bulkhead_policy_schema::statements;
 use bulkhead_proto::text::as_text;
 
 use crate::error::{ConfigError, Diagnostic};
-use crate::model::Source;
+use crate::source::Source;
 
 /// Where a project lies for one run.
 #[derive(Debug, Clone)]

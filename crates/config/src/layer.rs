@@ -12,9 +12,9 @@ use crate::checkout::Checkout;
 use crate::defaults::{self, DEFAULT_CONFIG};
 use crate::document::{self, Table};
 use crate::error::{ConfigError, Diagnostic, Span};
-use crate::model::{HostEnv, Source};
+use crate::model::HostEnv;
 use crate::paths::{PathBases, Resolved};
-use crate::source::read_text;
+use crate::source::{Source, read_text};
 
 pub const CONFIG_NAME: &str = "box.toml";
 pub const POLICY_NAME: &str = "policy.dw";
@@ -73,7 +73,12 @@ impl ConfigFile {
     /// The folders whose config and policy this box takes, the machine's first.
     pub(crate) fn shared_folders<'e>(&self, host_env: &'e HostEnv) -> Vec<&'e PathBuf> {
         let users = self.checkout.as_ref().map(|_| &host_env.config_home);
-        [&host_env.machine_home].into_iter().chain(users).collect()
+        // A container has one box, and mounts that box's own files at the machine's folder.
+        let is_own = |folder: &PathBuf| {
+            let own = self.path.canonicalize().ok().filter(|_| self.checkout.is_none());
+            own.is_some() && own == folder.join(CONFIG_NAME).canonicalize().ok()
+        };
+        [&host_env.machine_home].into_iter().chain(users).filter(|it| !is_own(it)).collect()
     }
 
     /// A policy's text, with the project's paths as this run has them.

@@ -61,3 +61,4 @@ pub use partial::{
 pub use paths::resolve;
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};
+pub use source::Source;

@@ -13,9 +13,9 @@ use crate::layer::{
     CONFIG_NAME, ConfigFile, GRANTS_NAME, Layer, LayerStack, POLICY_NAME, PROJECTS,
 };
 use crate::links::check_links;
-use crate::model::{AGENT, Config, Engine, HostEnv, Process, Source, contained_callers};
+use crate::model::{AGENT, Config, Engine, HostEnv, Process, contained_callers};
 use crate::paths::{PathBases, Resolved};
-use crate::source::read_text;
+use crate::source::{Source, read_text};
 use crate::{
     checkpoints, fields, folders, labels, limits, mcp, network, process, routes, scores, telemetry,
     undo,

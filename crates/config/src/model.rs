@@ -11,6 +11,7 @@ use crate::limits::{Bytes, Limits};
 use crate::paths::Resolved;
 use crate::proxy::ProxySetting;
 use crate::scores::Score;
+use crate::source::Source;
 
 /// `Process::table` of the agent.
 pub(crate) const AGENT: &str = "[agent]";
@@ -123,15 +124,6 @@ pub(crate) struct LinkedPath {
     pub subject: String,
     pub span: Span,
     pub resolved: Resolved,
-}
-
-/// A file that this run loaded.
-#[derive(Debug, Clone)]
-pub struct Source {
-    pub as_typed: PathBuf,
-    pub path: PathBuf,
-    /// The file's text, without a byte order mark.
-    pub text: String,
 }
 
 /// `[mcp.<name>]`, by name.

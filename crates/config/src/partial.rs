@@ -7,8 +7,9 @@ use crate::document::{self, Table, policy_names, refusing};
 use crate::error::{ConfigError, Diagnostic};
 use crate::layer::{ConfigFile, LayerStack};
 use crate::load::{KEYS, engine, name_and_box_dir, policy, read_config, workspace_in};
-use crate::model::{Engine, HostEnv, Label, Source};
+use crate::model::{Engine, HostEnv, Label};
 use crate::scores::{self, Score};
+use crate::source::Source;
 use crate::{labels, mcp};
 
 /// The value of `preset`, which must be one of `known`, and whether `[agent]` has a `command`.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -10,6 +10,15 @@ use crate::error::Diagnostic;
 
 /// Far above any real config, policy or bundle of certificates.
 pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// A file that this run loaded.
+#[derive(Debug, Clone)]
+pub struct Source {
+    pub as_typed: PathBuf,
+    pub path: PathBuf,
+    /// The file's text, without a byte order mark.
+    pub text: String,
+}
 
 /// Opens a regular file. Anything else, such as a pipe with no writer, is refused without a wait.
 pub(crate) fn open_regular(path: &Path) -> io::Result<File> {

@@ -272,6 +272,14 @@ impl Decision {
         let suffix = match self {
             Self::Permitted(_) | Self::Exempt | Self::Waived { .. } => return None,
             Self::Forbidden(rules) => cite_all(rules),
+            Self::Held { rules, state: Hold::Waiting(_), .. }
+                if rules.iter().all(|it| it.is_new_host()) =>
+            {
+                return Some(format!(
+                    "'{}' is a new host, and waits for the user to allow it.",
+                    quoted(resource)
+                ));
+            }
             Self::Held { rules, state, .. } => {
                 let rules = cite_all(rules);
                 match state {

@@ -129,10 +129,14 @@ impl Running {
         answer.trim_end().into()
     }
 
+    pub fn close_input(&mut self) {
+        self.stdin = None;
+    }
+
     /// Closes the process's input, and waits for its end.
     #[track_caller]
     pub fn finish(mut self) -> Output {
-        self.stdin = None;
+        self.close_input();
         self.wait()
     }
 

@@ -33,13 +33,14 @@ fn later_runs_use_the_files_and_init_never_replaces_them() {
     test_box
         .here(&["run", "rm", "scratch.txt"])
         .exits(126)
-        .says(&format!("to allow: change no_rm in ~/{policy}\n"));
+        .says(&format!("{policy}.\n    to allow: change no_rm in that file\n"));
     test_box.here(&["run", "--config", &format!("../{config}"), "rm", "scratch.txt"]).exits(126);
     test_box.script(&format!("cat {0:?} || echo >{0:?}", test_box.at(&policy))).exits(1);
     assert!(test_box.has("project/scratch.txt") && test_box.read(&policy).contains("no_rm"));
     // The log of the runs before `init` is still the box's.
     assert!(test_box.here(&["log"]).ok().contains("ls README.md"));
-    test_box.script_in("project/src", "true").says("the default rules, and not those of ~/project");
+    test_box.script_in("project/src", "rm a").says("[policy: no_rm]");
+    assert!(test_box.has("project/src/a"));
 
     append(&test_box, &config, "[netwrok]");
     test_box.script("true").exits(1).says(&format!("{config}:")).says("did you mean `network`?");

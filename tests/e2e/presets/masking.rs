@@ -180,7 +180,7 @@ fn a_plain_forbid_wins_and_a_misplaced_annotation_is_refused() {
     let [config, policy] = super::init::init(&test_box, &[]);
     let usual = test_box.read(&policy);
     let exempting =
-        test_box.read(&config).replace("not_secrets = [", "not_secrets = [\"prod.env\",");
+        test_box.read(&config).replace("# not_secrets = [", "not_secrets = [\"prod.env\",");
     test_box.write(&config, &exempting).write("project/prod.env", "KEY=open\n");
     assert_eq!(test_box.script("cat prod.env").ok(), "KEY=open\n");
     let with = |rule: &str| test_box.write(&policy, &format!("{usual}\n{rule}"));

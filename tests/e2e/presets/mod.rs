@@ -2,10 +2,13 @@
 
 #[cfg(feature = "agents")]
 mod agents;
+mod allow;
+mod asking;
 mod files;
 mod git;
 mod init;
 mod keys;
+mod layers;
 mod logins;
 mod masking;
 mod network;
@@ -13,8 +16,10 @@ mod projects;
 mod random_git;
 mod review;
 mod settings;
+mod sharing;
 mod space;
 mod start;
+mod tmux;
 
 use std::process::Command;
 
@@ -70,10 +75,15 @@ impl TestBox {
 
     /// Starts the default box with an agent that runs each line that it is sent.
     fn start_here(&self) -> Running {
+        self.start_in("project", &[] as &[&str])
+    }
+
+    fn start_in(&self, folder: &str, flags: &[impl AsRef<std::ffi::OsStr>]) -> Running {
         let serve =
             r#"while IFS= read -r line; do eval "$line" 2>&1 </dev/null; echo "[$?]"; done"#;
-        let mut running =
-            Running::start(&mut self.in_folder("project", &["run", "bash", "-c", serve]));
+        let mut running = Running::start(
+            self.in_folder(folder, &["run"]).args(flags).args(["bash", "-c", serve]),
+        );
         running.ask("true");
         running
     }

@@ -64,18 +64,15 @@ fn a_rust_project_through_rustup() {
 
     // The same work teaches a policy that keeps the default one's forbids.
     let again = "rm -r target ~/.cargo/registry; cargo test; git commit -q --allow-empty -m More";
-    test_box.here(&["init"]).ok();
+    let [config, policy] = super::init::init(&test_box, &[]);
     web.run(&test_box, "shell", &["--shadow", "-c", again]).ok();
     let learned = test_box.here(&["policy", "learn"]);
-    assert!(
-        learned.ok().matches("\n@id(").count() < 25 && learned.stdout.contains("@mask"),
-        "{}",
-        learned.stdout
-    );
-    let file = test_box
-        .outside("ls ~/.config/bulkhead/*/*/policy.dw ~/.config/bulkhead/*/policy.dw")
-        .stdout;
-    std::fs::write(file.trim(), &learned.stdout).unwrap();
+    assert!((3..25).contains(&learned.ok().matches("\n@id(").count()), "{}", learned.stdout);
+    let skipping = learned.stderr.split("the config: ").nth(1).unwrap().lines().next().unwrap();
+    test_box
+        .write(&policy, &learned.stdout)
+        .write(&config, &format!("{skipping}\n{}", test_box.read(&config)));
+    web.script(&test_box, "cat .env").never_shows(crate::harness::SECRET);
     web.script(&test_box, again).never_shows("denied").ok();
     web.script(&test_box, "curl -s https://pypi.org/other").says("[default-deny]");
     assert!(!web.server.paths().contains(&"/other".into()));

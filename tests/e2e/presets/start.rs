@@ -125,13 +125,13 @@ fn the_summary_says_what_this_run_refused_and_how_to_allow_it() {
     let output = test_box.here(&["run", "sh", "-c", script]);
     let summary = output.never_shows(".env").stderr.split_once("bulkhead: masked ").unwrap().1;
     let expected = "~/project/\\u{1b}[2J.key; what the box has built may hold stand-ins for your secrets
-    to unmask one: run `bulkhead init`, and add it to the label `not_secrets`
+    to unmask one: pass --read with its path
 bulkhead: refused 3 operations (`bulkhead log` has every decision)
   read ~/project/\\u{1b}[2J.key (2 times)
     why: it is masked, and masked text must not be committed; add the file to .gitignore (enforcement:limit)
   connect to other.test:443
     why: no rule permits it
-    to allow: --allow-host other.test
+    to allow: bulkhead allow other.test
 ";
     assert_eq!(summary, expected);
 }
@@ -146,13 +146,13 @@ fn a_shell_joins_the_running_box_and_a_second_run_gets_its_own() {
     first.expect("up\n");
     assert_eq!(test_box.script("cat /tmp/who").ok(), "first\n");
     assert!(test_box.here(&["status"]).ok().contains("serving"));
-    assert_one_line(
-        &test_box.here(&["shell", "--allow-host=other.test", "-c", "true"]),
-        "join it without those flags",
-    );
+    // A shell with flags of its own cannot be part of that run.
+    let beside = test_box.here(&["shell", "--allow-host=a.test", "-c", "cat /tmp/who"]);
+    assert_eq!(beside.exits(1).stdout, "");
 
     let second =
         test_box.here(&["run", "sh", "-c", "cat README.md /tmp/who; curl -s https://other.test/"]);
-    assert_eq!(second.says("`bulkhead log --config ~/.local/state/").stdout, "Tides\n");
+    assert_eq!(second.says("`bulkhead log` has").stdout, "Tides\n");
+    assert!(test_box.here(&["log"]).ok().contains("other.test"));
     first.finish().ok();
 }

@@ -3,6 +3,7 @@
 mod dotenv;
 mod login;
 mod node;
+mod resume;
 mod terminal;
 mod undo;
 mod worktree;

@@ -15,7 +15,7 @@ use bulkhead_policy::action::{ACTION_TYPE, Action};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::evaluation::Disposition;
 use bulkhead_policy::journal::{Entry, JournaledAsk};
-use bulkhead_policy::policy::{Text, statements};
+use bulkhead_policy::policy::{Origin, Rule, Text, statements};
 use bulkhead_policy::request::{Exemption, Request};
 
 use super::recording::{Replayer, own_disposition};
@@ -52,6 +52,7 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
     let vocabulary = draft.vocabulary()?;
     let runs = Runs::find(&draft.described.history_folder, options.all_runs)?;
     let kept = if options.missing { draft.text.clone() } else { without_plain_permits(&draft)? };
+    let left_out = if options.missing { Vec::new() } else { remove_default_permits(&mut draft)? };
     draft.text.clone_from(&kept);
     let before = draft.load("", &vocabulary)?;
     let taken: Vec<_> = before.rules().iter().map(|rule| rule.label.id.clone()).collect();
@@ -117,6 +118,11 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
         counted(permits.len(), "permit"),
         counted(runs.ids.len(), "shadow run")
     ));
+    if !left_out.is_empty() {
+        remark(&format!(
+            "bulkhead: warning: the default permits allow more than these. To have only these, put this at the top of the config: skip_defaults = {left_out:?}"
+        ));
+    }
     let folder = &draft.described.history_folder;
     journal::warn_of_dropped_reads(folder, runs.start, "the permits may not cover those")?;
     for rule in before
@@ -147,19 +153,33 @@ fn lacks_only_a_permit(simulated: &Simulated<'_, '_>, request: &Request) -> bool
         && !simulated.policy.could_match(request, |rule| rule.permits)
 }
 
+fn is_plain_permit(rule: &Rule) -> bool {
+    rule.permits && !rule.is_temporal() && !rule.reads_findings()
+}
+
+/// Returns their ids.
+fn remove_default_permits(draft: &mut Draft) -> Result<Vec<String>> {
+    let policy = draft.load("", &draft.vocabulary()?)?;
+    let permits =
+        policy.rules().iter().filter(|it| it.origin == Origin::Defaults && is_plain_permit(it));
+    let permits: Vec<_> = permits.collect();
+    let (own_bytes, shared) = (draft.text.len(), &mut draft.described.shared);
+    for span in statements(shared).into_iter().rev() {
+        if permits.iter().any(|rule| span.contains(&(rule.span.start - own_bytes))) {
+            shared.replace_range(span, "");
+        }
+    }
+    Ok(permits.iter().map(|rule| rule.label.id.clone()).collect())
+}
+
 /// The draft's text without its plain permits, and without the comments directly above them.
 fn without_plain_permits(draft: &Draft) -> Result<String> {
     let policy = draft.load("", &draft.vocabulary()?)?;
     let mut text = draft.text.clone();
-    let is_plain_permit = |span: &std::ops::Range<usize>| {
-        policy.rules().iter().any(|rule| {
-            rule.permits
-                && !rule.is_temporal()
-                && !rule.reads_findings()
-                && span.contains(&rule.span.start)
-        })
+    let holds_one = |span: &std::ops::Range<usize>| {
+        policy.rules().iter().any(|rule| is_plain_permit(rule) && span.contains(&rule.span.start))
     };
-    for span in statements(&draft.text).into_iter().filter(is_plain_permit).rev() {
+    for span in statements(&draft.text).into_iter().filter(holds_one).rev() {
         let before = text.get(..span.start).unwrap_or_default();
         let after = text.get(span.end..).unwrap_or_default();
         let above = before.trim_end_matches([' ', '\t']);
