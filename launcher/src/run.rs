@@ -99,10 +99,8 @@ fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Rea
         }
     };
     for grant in typed {
-        grants.add_for_this_run(
-            grants::command::check(grant, file.checkout.as_ref(), operator)?,
-            operator,
-        );
+        let grant = grants::command::check(&grant, &grants, operator)?;
+        grants.add_for_this_run(grant, operator);
     }
     let first_grants = grants.read(operator)?;
     let mut flags = options.flags();

@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use bulkhead_config::{BoxDir, Config, ConfigFile, Credential, HostEnv};
-use bulkhead_preset::{Project, shown};
+use bulkhead_preset::{Project, is_in_work_tree, shown};
 use bulkhead_proto::text::random_hex;
+use bulkhead_substitutes::Store;
 
 use crate::run_record::last_workspace;
 use crate::{Result, output, policy};
@@ -38,7 +39,12 @@ impl Slot {
         let slots = [first].into_iter().chain((2..=MAX_RUNS).map(|it| (it, project.slot(it))));
         let is_free =
             |box_dir: &PathBuf| !box_dir.canonicalize().is_ok_and(|it| others.contains(&it));
-        let mut free = slots.filter(|(_, box_dir)| is_free(box_dir));
+        let top = &project.checkout().top;
+        let holds_anothers_changes = |box_dir: &PathBuf| {
+            last_workspace(box_dir).is_some_and(|it| it.exists() && !is_in_work_tree(&it, top))
+                && Store::of_box(box_dir).held().is_ok_and(|held| !held.is_empty())
+        };
+        let mut free = slots.filter(|(_, it)| is_free(it) && !holds_anothers_changes(it));
         // A box directory keeps the changes that are held for review, so a folder gets the one that it last had.
         let mut used = free
             .clone()

@@ -18,11 +18,20 @@ pub struct Checkout {
     pub main: PathBuf,
     /// Each name that `main` has had, with the present one.
     pub names: Vec<PathBuf>,
+    /// Its top folders in the other work trees, if it has any rules beyond the default ones.
+    pub others: Vec<PathBuf>,
 }
 
 impl Checkout {
     pub fn map(&self, path: &Path) -> PathBuf {
         self.split(path).map_or(path.into(), |(to, rest)| to.iter().chain(rest).collect())
+    }
+
+    /// Another work tree that a path outside this one reaches. This run's rules would not guard the files there.
+    pub fn other_reached_by(&self, path: &Path) -> Option<&Path> {
+        let is_here = path.starts_with(&self.top) || path.starts_with(self.main.join(".git"));
+        let reaches = |other: &&PathBuf| path.starts_with(other) || other.starts_with(path);
+        self.others.iter().find(reaches).filter(|_| !is_here).map(PathBuf::as_path)
     }
 
     /// Rewrites the paths in a policy's strings. A rule on history is refused instead, since runs in two folders would
@@ -86,7 +95,7 @@ mod tests {
 
     fn mapped(top: &str, text: &str) -> Result<String, ConfigError> {
         let names = vec!["/h/old".into(), "/h/p".into()];
-        let checkout = Checkout { top: top.into(), main: "/h/p".into(), names };
+        let checkout = Checkout { top: top.into(), main: "/h/p".into(), names, others: Vec::new() };
         let source = Source { as_typed: "p.dw".into(), path: "/p.dw".into(), text: text.into() };
         checkout.map_rules(&source, Path::new("/h"))
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_policy_schema::label_globs;
 use ring::digest::{SHA256, digest};
 
+use crate::checkout::Checkout;
 use crate::context::LoadContext;
 use crate::defaults::is_a_guarding_label;
 use crate::document::{Text, refusing};
@@ -228,6 +229,22 @@ pub fn grantable(path: &Path, host_env: &HostEnv) -> Result<PathBuf, ConfigError
 }
 
 impl Config {
+    /// Gives the files in a worktree that lies inside this one the labels that they have here.
+    pub(crate) fn label_inner_worktrees(&mut self) {
+        let Some(Checkout { top, others, .. }) = &self.checkout else { return };
+        let start = format!("{}/", labels::escape(top));
+        for label in &mut self.labels {
+            let rests = label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&start));
+            let rests: Vec<_> =
+                rests.filter(|it| !it.starts_with("**")).map(String::from).collect();
+            for inner in others.iter().filter(|other| other.starts_with(top)) {
+                label
+                    .patterns
+                    .extend(rests.iter().map(|rest| format!("{}/{rest}", labels::escape(inner))));
+            }
+        }
+    }
+
     /// Puts a further file or folder under the policy, with the labels that guard the project's own files.
     pub fn add_root(&mut self, root: &Path) {
         if self.roots.iter().chain([&self.workspace]).all(|known| !root.starts_with(known)) {

@@ -206,7 +206,7 @@ fn check(
         .chain(&policy_file)
         .chain(context.stores.iter())
         .chain(&context.secret_files);
-    let config = Config {
+    let mut config = Config {
         source: source.clone(),
         name: name.to_owned(),
         box_dir: Resolved::new(own_dir)?.path,
@@ -241,6 +241,7 @@ fn check(
         warnings: context.warnings.iter().map(|warning| printable(warning)).collect(),
     };
     check_links(&config, [])?;
+    config.label_inner_worktrees();
     Ok(config)
 }
 

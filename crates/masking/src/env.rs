@@ -116,7 +116,8 @@ impl<'a> Entry<'a> {
                 && value.iter().any(u8::is_ascii_whitespace)
                 && (value.contains(&b'=') || value.starts_with(b"#"));
             let has_a_password = USER_INFO.as_ref().is_none_or(|it| it.is_match(value));
-            let may_be_secret = is_named_secret || has_more || has_a_password;
+            let may_be_secret =
+                is_named_secret || has_more || has_a_password || value.contains(&b'\n');
             return !may_be_secret && !values::has_a_known_secret(value);
         }
         let is_named_secret = SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending.as_bytes()));

@@ -96,6 +96,19 @@ pub(crate) fn main_of_worktree(top: &Path) -> Option<PathBuf> {
     Some(common.parent().filter(|_| common.ends_with(".git")).unwrap_or(&common).into())
 }
 
+/// The folders that stand for `main` in its repository's linked worktrees.
+pub(crate) fn in_worktrees(main: &Path) -> Vec<PathBuf> {
+    let Some(top) = main.ancestors().find(|folder| folder.join(".git").is_dir()) else {
+        return Vec::new();
+    };
+    let there = |entry: &PathBuf| {
+        let link = entry.join(read_text(&entry.join("gitdir"))?.trim_end());
+        let worktree = link.parent()?.canonicalize().ok()?;
+        Some(worktree.iter().chain(main.strip_prefix(top).ok()?).collect())
+    };
+    children(&top.join(".git/worktrees")).iter().filter_map(there).collect()
+}
+
 fn add_repository(
     overlay: &mut PresetOverlay,
     trusted_paths: &TrustedPaths<'_>,

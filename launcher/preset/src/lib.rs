@@ -43,7 +43,7 @@ use home::{AgentFolder, Home};
 use host_files::TrustedPaths;
 pub use host_files::shown;
 use overlay::PresetOverlay;
-pub use project::{KnownBox, Project, make_folder, replace};
+pub use project::{KnownBox, Project, is_in_work_tree, make_folder, replace};
 pub use rules::Host;
 use state::AgentState;
 

@@ -11,8 +11,8 @@ use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{ApplyGrants, Started};
 use clap::{Args, ValueHint};
 
-use super::Grant;
 use super::file::{self, Entry, MAX_GRANTS};
+use super::{ANOTHER_TREE, Grant, Grants};
 use crate::paths::GRANTS_SOCKET;
 use crate::{Result, output, running};
 
@@ -125,8 +125,12 @@ pub(crate) fn allow(Allow { named, time, list }: &Allow) -> Result<ExitCode> {
     if grants.is_empty() {
         return Err("there is nothing to allow\n  fix: name a host, or pass --read, --write, --host-port, --env or --list".into());
     }
+    if let Some(word) = named.hosts.iter().find(|word| host_env.cwd.join(word).exists()) {
+        let fix = format!("pass --read or --write; for a host of that name, write https://{word}");
+        return Err(format!("{word} is a file or a folder\n  fix: {fix}").into());
+    }
     let scope = named.scope(&host_env)?;
-    let grants = scope.remember(grants, time.map(|time| SystemTime::now() + time))?;
+    let grants = scope.remember(&grants, time.map(|time| SystemTime::now() + time))?;
     let limit =
         time.map(|time| format!(" for {}", humantime::format_duration(time))).unwrap_or_default();
     let said = |grant: &Grant| {
@@ -184,9 +188,14 @@ impl<'a> Scope<'a> {
     }
 
     /// Stores all of the grants or none. Returns them with their real paths.
-    pub fn remember(&self, grants: Vec<Grant>, until: Option<SystemTime>) -> Result<Vec<Grant>> {
+    pub fn remember(&self, grants: &[Grant], until: Option<SystemTime>) -> Result<Vec<Grant>> {
         let checkout = self.checkout();
-        let grants = grants.into_iter().map(|grant| check(grant, checkout, self.host_env));
+        let earlier = self
+            .project
+            .as_ref()
+            .map(|it| Grants::of_project(it, self.host_env))
+            .unwrap_or_default();
+        let grants = grants.iter().map(|grant| check(grant, &earlier, self.host_env));
         let grants = grants.collect::<Result<Vec<_>>>()?;
         file::edit(&self.file(), self.host_env, |entries| {
             entries.retain(|entry| !grants.contains(&self.here(&entry.grant)));
@@ -258,25 +267,35 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// Checks a grant that the operator has just typed.
-pub(crate) fn check(
-    grant: Grant,
-    checkout: Option<&Checkout>,
-    host_env: &HostEnv,
-) -> Result<Grant> {
-    let grant = grant.checked(host_env)?;
-    let Some(path) = grant.path() else { return Ok(grant) };
+/// Checks a grant that the operator has just typed. `earlier` has those that hold already.
+pub(crate) fn check(typed: &Grant, earlier: &Grants, host_env: &HostEnv) -> Result<Grant> {
+    let grant = typed.clone().checked(host_env)?;
+    let (Some(path), Some(as_typed)) = (grant.path(), typed.path()) else { return Ok(grant) };
     let name = shown(path, host_env);
-    // A file that the box was refused the making of does not exist yet.
-    let is_near = checkout.is_some_and(|it| path.starts_with(&it.top));
-    if !path.exists()
-        && !(is_near || matches!(grant, Grant::Write(_)) && path.parent().is_some_and(Path::is_dir))
-    {
+    let checkout = earlier.checkout.as_ref();
+    let top = checkout.map_or(&host_env.cwd, |it| &it.top);
+    let is_in_project = |link: &Path| {
+        link.is_symlink()
+            && link
+                .parent()
+                .and_then(bulkhead_config::resolve)
+                .is_some_and(|it| it.starts_with(top))
+    };
+    if !path.starts_with(top) && as_typed.ancestors().any(is_in_project) {
+        return Err(format!(
+            "that path leads to {name}, through a link that a box may have made\n  fix: if you mean that, name it"
+        )
+        .into());
+    }
+    // A file that the box was refused the making of does not exist yet. It can be made only where the box sees.
+    let is_in_view =
+        path.starts_with(top) || earlier.read(host_env)?.paths().any(|it| path.starts_with(it));
+    if !path.exists() && !is_in_view {
         return Err(format!("{name} is not there\n  fix: create it, or correct the path").into());
     }
-    if checkout.is_some_and(|it| it.map(path) != path) {
+    if checkout.is_some_and(|it| it.map(path) != path || it.other_reached_by(path).is_some()) {
         return Err(format!(
-            "{name} is in another work tree of this project, where its labels would not guard it\n  fix: run the agent there"
+            "{name} {ANOTHER_TREE}\n  fix: name a folder beside that, or run the agent there"
         )
         .into());
     }

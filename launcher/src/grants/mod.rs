@@ -18,12 +18,16 @@ use crate::Result;
 use file::Entry;
 pub(crate) use grant::Grant;
 
+const ANOTHER_TREE: &str =
+    "reaches another work tree of this project, where its rules would not guard the files";
+
 /// Where one run's grants come from.
 #[derive(Clone, Default)]
 pub(crate) struct Grants {
     /// The user's file, and the project's with its checkout. A box that `--config` names has neither.
     files: Vec<(PathBuf, Option<Checkout>)>,
     own: Vec<Entry>,
+    checkout: Option<Checkout>,
 }
 
 /// The grants as they are at one moment.
@@ -39,12 +43,16 @@ pub(crate) struct InForce {
 impl Grants {
     pub fn of_project(project: &Project<'_>, host_env: &HostEnv) -> Self {
         let own = (project.grants_file(), Some(project.checkout().clone()));
-        Self { files: vec![(host_env.config_home.join(GRANTS_NAME), None), own], own: Vec::new() }
+        Self {
+            files: vec![(host_env.config_home.join(GRANTS_NAME), None), own],
+            own: Vec::new(),
+            checkout: Some(project.checkout().clone()),
+        }
     }
 
     /// The same without the remembered ones.
     pub fn of_this_run(&self) -> Self {
-        Self { files: Vec::new(), own: self.own.clone() }
+        Self { files: Vec::new(), ..self.clone() }
     }
 
     /// `grant` has been checked.
@@ -64,7 +72,12 @@ impl Grants {
                 let here = |path: &_| {
                     checkout.as_ref().map_or_else(|| PathBuf::from(path), |it| it.map(path))
                 };
-                let is_taken = in_force.take(entry.grant.clone().with_path(here), entry, host_env);
+                let is_taken = in_force.take(
+                    entry.grant.clone().with_path(here),
+                    entry,
+                    self.checkout.as_ref(),
+                    host_env,
+                );
                 // Each rule keeps its line.
                 text += &if is_taken {
                     entry.text.clone()
@@ -90,11 +103,25 @@ impl InForce {
     }
 
     /// Returns whether the grant still holds. A path is checked again, since a box may have put a link on its way.
-    fn take(&mut self, grant: Grant, entry: &Entry, host_env: &HostEnv) -> bool {
+    fn take(
+        &mut self,
+        grant: Grant,
+        entry: &Entry,
+        checkout: Option<&Checkout>,
+        host_env: &HostEnv,
+    ) -> bool {
         if entry.has_expired() {
             return false;
         }
         let obstacle = match grant.clone().checked(host_env) {
+            Ok(_)
+                if grant
+                    .path()
+                    .zip(checkout)
+                    .is_some_and(|(path, it)| it.other_reached_by(path).is_some()) =>
+            {
+                format!("it {ANOTHER_TREE}")
+            }
             Ok(real) if real == grant => {
                 self.next_expiry = self.next_expiry.into_iter().chain(entry.until).min();
                 self.grants.push(grant);

@@ -112,7 +112,7 @@ impl Asked {
             }
             (Answer::Always, Some(grant)) => {
                 let scope = Scope::of_project(host_env)?;
-                scope.remember(vec![grant.clone()], None)?;
+                scope.remember(std::slice::from_ref(grant), None)?;
                 scope.apply(&ApplyGrants::default())?
             }
         };

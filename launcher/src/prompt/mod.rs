@@ -45,6 +45,8 @@ pub(crate) struct Prompt {
     /// Why the last answer was not taken, and until when that is shown.
     failure: Option<(String, Instant)>,
     stage: Stage,
+    /// An answer's key came too soon after another key.
+    was_hasty: bool,
     /// The terminal has been asked where its cursor is, and the reply is not the job's.
     is_owed_a_reply: bool,
     polled: Instant,
@@ -77,6 +79,7 @@ impl Prompt {
             waiting: Vec::new(),
             failure: None,
             stage: Stage::Idle,
+            was_hasty: false,
             is_owed_a_reply: false,
             polled: now,
             last_input: now,
@@ -130,7 +133,12 @@ impl Prompt {
                     Some(_) => "The request was refused. Your answer holds for its retry.".into(),
                     None => "The request no longer waits.".into(),
                 };
-                self.screen.page(&asked.body(), &[String::new(), state, asked.keys()], screen);
+                let hint = if self.was_hasty {
+                    "That may have been typing. Pause, and press it once."
+                } else {
+                    ""
+                };
+                self.screen.page(&asked.body(), &[hint.into(), state, asked.keys()], screen);
             }
             (Stage::Notice, Some(notice)) if self.screen.can_be_drawn_on() => {
                 self.screen.notice(&notice, screen)
@@ -147,6 +155,7 @@ impl Prompt {
         match (&self.stage, self.waiting.first()) {
             (Stage::Open(asked, _), _) => {
                 let answer = asked.answer_for(key).filter(|_| is_deliberate);
+                self.was_hasty = !is_deliberate && asked.answer_for(key).is_some();
                 if answer.is_none() && !CLOSING_KEYS.contains(&key) {
                     return true;
                 }

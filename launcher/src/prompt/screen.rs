@@ -124,10 +124,8 @@ impl Screen {
         let mut lines = lines.into_iter().chain(footer);
         let row = |row| format!("\x1b[{row}H\x1b[0m\x1b[2K{}", lines.next().unwrap_or_default());
         let text: String = (1..=rows).map(row).collect();
-        match self.cover {
-            Cover::AlternateScreen => out.extend(text.bytes()),
-            _ => self.draw(&text, out),
-        }
+        // Even if that costs the job its saved cursor, since its modes must not decide what the question shows.
+        out.extend(with_plain_modes(&text).bytes());
     }
 
     pub fn uncover(&mut self, out: &mut Vec<u8>) {
@@ -154,8 +152,7 @@ impl Screen {
             let (row, column) = model.cursor_position();
             format!("{text}\x1b[{};{}H{}", row + 1, column + 1, model.attributes_formatted())
         } else {
-            // The job may have chosen a set of line-drawing characters, which restoring the cursor brings back.
-            format!("\x1b7\x0f\x1b(B{text}\x1b8")
+            with_plain_modes(text)
         };
         out.extend(text.bytes());
     }
@@ -175,6 +172,12 @@ impl Screen {
         }
         text
     }
+}
+
+/// Rows are then counted from the screen's top and not from the job's margin, letters are letters, and the terminal
+/// shows what it is sent at once. Restoring the cursor brings the job's modes back.
+fn with_plain_modes(text: &str) -> String {
+    format!("\x1b7\x1b[?6l\x0f\x1b(B{text}\x1b8\x1b[?2026l")
 }
 
 fn side(length: u16) -> NonZeroU16 {

@@ -219,12 +219,15 @@ fn a_tunnel_carries_what_is_not_http() {
 fn what_would_give_everything_away_is_refused_and_the_box_grants_nothing() {
     let test_box = test_box();
     test_box.write(".ssh/id_ed25519", SECRET).write(".aws/credentials", SECRET).script("true").ok();
-    test_box.outside("ln -s ~/.ssh keys").ok();
+    test_box.outside("ln -s ~/.ssh keys; mkdir ~/papers; ln -s ~/papers out").ok();
     for words in [
         &["--read", "~"][..],
         &["--read", "/"],
         &["--read", "~/.ssh"],
         &["--read", "keys"],
+        &["--write", "out"],
+        &["--write", "~/papers/new"],
+        &["README.md"],
         &["--read", "~/.aws/credentials"],
         &["--read", "~/missing"],
         &["--write", "~/.config"],

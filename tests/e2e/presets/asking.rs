@@ -81,6 +81,7 @@ fn nothing_but_a_deliberate_key_answers_and_the_screen_comes_back() {
         assert!(!tmux.screen().contains(QUESTION));
         tmux.open(&format!("{host}.test"));
         tmux.run(&["send-keys", "-l", "or a"]);
+        tmux.wait_for("That may have been typing");
         std::thread::sleep(PAUSE);
         tmux.run(&["send-keys", "-l", "\x1b]la\x1b\\"]);
         std::thread::sleep(PAUSE);
@@ -102,6 +103,21 @@ fn nothing_but_a_deliberate_key_answers_and_the_screen_comes_back() {
     }
     assert!(sink.received("").is_empty());
     assert_eq!(test_box.here(&["allow", "--list"]).ok(), "");
+}
+
+#[test]
+fn the_agents_margins_do_not_hide_the_question() {
+    let (test_box, sink) = (test_box(), Sink::start());
+    let tmux = start(&test_box, &sink);
+    tmux.enter(
+        r"printf '\e[?1049h\e[Hreach %s.test\e[19;20r\e[?6h\e7' docs; ./get a out 2>/dev/null",
+    );
+    tmux.wait_for("reach docs.test");
+    tmux.wait_for(NOTICE);
+    tmux.run(&["send-keys", "C-]"]);
+    tmux.wait_until("true question", |it| {
+        it.contains(QUESTION) && it.contains("reach a.test:80") && !it.contains("docs")
+    });
 }
 
 #[test]

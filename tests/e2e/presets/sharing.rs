@@ -124,3 +124,50 @@ fn what_one_run_reads_ends_the_connections_of_another() {
     drop(stream.read_to_string(&mut rest));
     assert_eq!(rest, "");
 }
+
+#[test]
+fn no_grant_and_no_nesting_leaves_another_work_trees_files_unguarded() {
+    let test_box = test_box();
+    let rule = r#"@id("private") forbid (principal, action == Box::Action::"fs:read", resource) when { context.input.labels.customers };"#;
+    repository(&test_box, rule);
+    test_box.outside("git worktree add -q .trees/inner").ok();
+    assert_eq!(
+        test_box.script("cat .trees/inner/README.md .trees/inner/customers/a.csv").exits(1).stdout,
+        "Tides\n"
+    );
+    test_box.here(&["allow", "--read", "../tree"]).exits(1).says("another work tree");
+    test_box.here(&["allow", "--everywhere", "--read", "~/project"]).ok();
+    let read = format!("cat {:?}", test_box.at("project/customers/a.csv"));
+    test_box.script_in("tree", &read).says("is left out").never_shows("Ada");
+}
+
+#[test]
+fn undo_and_accept_keep_to_the_work_tree_that_they_are_run_in() {
+    let test_box = test_box();
+    repository(&test_box, "");
+    let run =
+        |folder, args: &[&str]| Running::start(&mut test_box.in_folder(folder, args)).finish();
+    test_box.script("touch here; mkdir .vscode; echo {} >.vscode/tasks.json").ok();
+    test_box.script_in("tree", "touch there").ok();
+    assert!(!run("tree", &["diff"]).ok().contains("tasks.json"));
+    assert_eq!(test_box.held(), ["created .vscode/tasks.json"]);
+    run("tree", &["accept"]);
+    assert!(!test_box.has("project/.vscode/tasks.json"));
+    run("project", &["undo"]).ok();
+    assert!(!test_box.has("project/here") && test_box.has("tree/there"));
+    run("tree", &["undo"]).ok();
+    assert!(!test_box.has("tree/there"));
+}
+
+#[test]
+fn a_new_folder_at_a_renamed_projects_old_path_is_a_new_project() {
+    let test_box = test_box();
+    test_box.here(&["allow", "a.test"]).ok();
+    test_box.outside("cd; mv project renamed").ok();
+    test_box.script_in("renamed", "true").ok();
+    test_box.write("project/a", "").here(&["allow", "b.test"]).ok();
+    let list = |folder| {
+        Running::start(&mut test_box.in_folder(folder, &["allow", "--list"])).finish().stdout
+    };
+    assert_eq!([list("renamed"), list("project")], ["a.test\n", "b.test\n"]);
+}

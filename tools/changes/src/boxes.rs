@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_changes::Run;
 use bulkhead_config::HostEnv;
-use bulkhead_preset::{Project, shown};
+use bulkhead_launcher::last_workspace;
+use bulkhead_preset::{Project, is_in_work_tree, shown};
 
 use crate::Result;
 
@@ -14,6 +15,8 @@ pub(crate) struct Boxes {
     pub box_dirs: Vec<PathBuf>,
     /// The project's state folder, unless a config was named.
     pub state: Option<PathBuf>,
+    /// The top of the current work tree, unless a config was named.
+    pub top: Option<PathBuf>,
     /// What another verb needs in order to find the same boxes.
     pub flag: String,
 }
@@ -25,12 +28,27 @@ impl Boxes {
         if let Some(config) = config {
             let box_dirs = vec![bulkhead_config::locate_box_dir(config, &host_env)?];
             let flag = format!(" --config {}", shown(config, &host_env));
-            return Ok(Self { host_env, box_dirs, state: None, flag });
+            return Ok(Self { host_env, box_dirs, state: None, top: None, flag });
         }
         let project = Project::current(&host_env)?;
         let box_dirs = project.known_box()?.box_dirs;
         let state = Some(project.state_folder().into());
-        Ok(Self { host_env, box_dirs, state, flag: String::new() })
+        let top = Some(project.checkout().top.clone());
+        Ok(Self { host_env, box_dirs, state, top, flag: String::new() })
+    }
+
+    /// Whether a command that names only these paths means a run with this workspace. One in another work tree is
+    /// meant only if a path or its id is given.
+    pub fn is_meant(&self, workspace: &Path, paths: &[PathBuf]) -> bool {
+        let is_named = paths.iter().any(|path| path.starts_with(workspace));
+        is_named || self.top.as_ref().is_none_or(|top| is_in_work_tree(workspace, top))
+    }
+
+    /// The box directories whose held changes are meant.
+    pub fn holding<'a>(&'a self, paths: &'a [PathBuf]) -> impl Iterator<Item = &'a PathBuf> {
+        self.box_dirs
+            .iter()
+            .filter(|it| last_workspace(it).is_none_or(|it| self.is_meant(&it, paths)))
     }
 
     /// Oldest first.

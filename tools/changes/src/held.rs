@@ -35,7 +35,7 @@ pub(crate) struct Shown {
 /// The held changes at or below the paths, or all if there are none.
 pub(crate) fn list(boxes: &Boxes, runs: &[Run], paths: &[PathBuf]) -> Result<Vec<Held>> {
     let mut all = Vec::new();
-    for box_dir in &boxes.box_dirs {
+    for box_dir in boxes.holding(paths) {
         let run = runs.iter().rfind(|run| run.box_dir == *box_dir);
         let workspace = run.map_or(boxes.host_env.cwd.as_path(), |run| &run.record.workspace);
         let held = Store::of_box(box_dir).held().map_err(unreadable)?;
@@ -179,7 +179,7 @@ pub(crate) fn drop_all(all: &[Held], undo: &str) -> Result<()> {
 /// The last undo that has dropped a change at or below the paths.
 pub(crate) fn last_drop(boxes: &Boxes, paths: &[PathBuf]) -> Result<Option<String>> {
     let mut last = None;
-    for store in boxes.box_dirs.iter().map(|box_dir| Store::of_box(box_dir)) {
+    for store in boxes.holding(paths).map(|box_dir| Store::of_box(box_dir)) {
         for undo in store.undos()? {
             let is_free =
                 |path: &Path| store.read(path).is_ok_and(|now| now.is_none_or(|it| !it.is_pending));

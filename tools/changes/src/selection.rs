@@ -28,7 +28,11 @@ pub(crate) fn select(
             let run = find_run(id, runs, boxes)?;
             Some((Target { paths, ..Target::whole(run) }, read(runs, run)?))
         }
-        None => last_with_changes(runs, &paths, is_candidate)?,
+        None => {
+            let is_meant =
+                |run: &Run| is_candidate(run) && boxes.is_meant(&run.record.workspace, &paths);
+            last_with_changes(runs, &paths, is_meant)?
+        }
     };
     let Some((mut target, timeline)) = found else { return Ok(None) };
     if let Some(number) = number {
@@ -52,7 +56,7 @@ pub(crate) fn read(runs: &[Run], first: &Run) -> Result<Timeline> {
 fn last_with_changes(
     runs: &[Run],
     paths: &[PathBuf],
-    is_candidate: fn(&Run) -> bool,
+    is_candidate: impl Fn(&Run) -> bool,
 ) -> Result<Option<(Target, Timeline)>> {
     let mut candidates: Vec<_> =
         runs.iter().filter(|run| is_candidate(run) && run.folder().exists()).collect();

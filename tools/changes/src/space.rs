@@ -66,6 +66,7 @@ pub(crate) fn all_boxes(host_env: &HostEnv) -> Vec<Boxes> {
         host_env: host_env.clone(),
         box_dirs,
         state,
+        top: None,
         flag: String::new(),
     };
     let projects = Project::state_folders(host_env).into_iter();

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::{CONFIG_NAME, HostEnv, PROJECTS};
 
-use super::key_of;
 use super::record::{Identity, Record};
+use super::{key_of, name};
 use crate::{Result, git, shown};
 
 pub(super) struct Located {
@@ -64,7 +64,7 @@ pub(super) fn locate(host_env: &HostEnv, records: &[Record]) -> Result<Located> 
     let place = with_rules.or_else(known).or(repository).unwrap_or(0);
     let Candidate { top, main, record, is_repository, .. } =
         candidates.into_iter().nth(place).ok_or("this folder cannot be a project")?;
-    let mut record = record.unwrap_or_else(|| Record::new(key_of(&main)));
+    let mut record = record.unwrap_or_else(|| Record::new(search.free_key(&main)));
     record.is_repository |= is_repository;
     record.note_main(&main);
     if top != main {
@@ -88,13 +88,15 @@ impl Search<'_> {
 
     fn candidate(&self, top: &Path, main: &Path) -> Candidate {
         let identity = Identity::of(main);
-        let key = key_of(main);
+        let key = self.free_key(main);
         let has_rules = |key: &str| self.has_rules(key);
         let by_identity =
             self.records.iter().find(|it| identity.is_some_and(|own| it.identities.contains(&own)));
-        let by_name = self.records.iter().find(|it| it.key == key);
-        let by_name = by_name
-            .or_else(|| self.records.iter().find(|it| it.names.iter().any(|name| name == main)));
+        // A project that is in use under a new name has given up its old one.
+        let staying = || self.records.iter().filter(|it| !it.lives_elsewhere_than(main));
+        let by_name = staying().find(|it| it.key == key_of(main));
+        let by_name =
+            by_name.or_else(|| staying().find(|it| it.names.iter().any(|name| name == main)));
         // A folder that takes the place of one with rules gets those, unless it brings its own.
         let name_has_rules = has_rules(by_name.map_or(&key, |it| &it.key));
         let record = by_identity.filter(|it| has_rules(&it.key) || !name_has_rules).or(by_name);
@@ -105,6 +107,15 @@ impl Search<'_> {
             top: top.into(),
             main: main.into(),
         }
+    }
+
+    /// The key for a new project in this folder. One that has moved away from it keeps the usual key.
+    fn free_key(&self, main: &Path) -> String {
+        let mut key = key_of(main);
+        while self.records.iter().any(|it| it.key == key) {
+            key = bulkhead_config::folder_name(&name(main), &main.join(key));
+        }
+        key
     }
 
     /// Recognises a worktree in which a box has run, though its `.git` no longer leads to the repository.

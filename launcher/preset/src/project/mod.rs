@@ -16,7 +16,7 @@ use bulkhead_proto::text::as_text;
 
 use crate::folder::Folder;
 use crate::host_files::children;
-use crate::{PRESETS, Result, quoting, shown};
+use crate::{PRESETS, Result, git, quoting, shown};
 use locate::{Located, locate};
 use record::Record;
 
@@ -79,7 +79,16 @@ impl<'a> Project<'a> {
                 record.adopted.push(key);
             }
         }
-        let checkout = Checkout { top, main, names: record.names.clone() };
+        let own = host_env.config_home.join(PROJECTS).join(&record.key);
+        let mut layers = [&host_env.machine_home, &host_env.config_home, &own].into_iter();
+        let mut others = Vec::new();
+        if layers.any(|folder| [CONFIG_NAME, POLICY_NAME].iter().any(|it| folder.join(it).exists()))
+        {
+            others = git::in_worktrees(&main);
+            others.push(main.clone());
+            others.retain(|other| *other != top);
+        }
+        let checkout = Checkout { top, main, names: record.names.clone(), others };
         Ok(Self { host_env, state: projects.join(&record.key), record, recorded, checkout })
     }
 
@@ -319,6 +328,12 @@ pub(crate) fn outdated_warning(config: &Config, host_env: &HostEnv) -> Option<St
             shown(&policy.path, host_env)
         )
     })
+}
+
+/// Whether a folder lies in the work tree with this top, and not in a worktree inside that.
+pub fn is_in_work_tree(folder: &Path, top: &Path) -> bool {
+    let mut between = folder.ancestors().take_while(|it| *it != top);
+    folder.starts_with(top) && between.all(|it| git::main_of_worktree(it).is_none())
 }
 
 /// The name of a project's folders, from the path that it first had.

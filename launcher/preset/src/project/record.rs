@@ -82,6 +82,12 @@ impl Record {
         Ok(records)
     }
 
+    pub fn lives_elsewhere_than(&self, folder: &Path) -> bool {
+        let found =
+            self.names.last().filter(|name| *name != folder).and_then(|name| Identity::of(name));
+        found.is_some_and(|it| self.identities.last() == Some(&it))
+    }
+
     pub fn note_main(&mut self, folder: &Path) {
         move_to_end(&mut self.names, Some(folder.into()));
         move_to_end(&mut self.identities, Identity::of(folder));
