@@ -9,6 +9,7 @@ use crate::harness::{Output, Running, Sink, TestBox, binary};
 
 const BOX: &[u8] = include_bytes!("../fixtures/stored/d5ade96/box.tar.gz");
 const PROJECTS: &[u8] = include_bytes!("../fixtures/stored/d5ade96/projects.tar.gz");
+const SLOTS: &[u8] = include_bytes!("../fixtures/stored/d5ade96/slots.tar.gz");
 const FLEET: &[u8] = include_bytes!("../fixtures/stored/d5ade96/fleet.tar.gz");
 
 /// The programs are shown at a new place too, since they may lie under `/home`.
@@ -147,6 +148,21 @@ fn a_project_after_init_keeps_its_rules_and_its_history() {
             .contains("one_touch")
     );
     stored.run("tides", &["shell", "-c", "touch two"]).never_shows("--upgrade").ok();
+}
+
+#[test]
+fn second_runs_subfolders_and_worktrees_keep_their_logs_and_sessions() {
+    let stored = Stored::unpack(SLOTS);
+    for folder in ["project/src", "tree", "project"] {
+        stored.run(folder, &["shell", "-c", "true"]).ok();
+    }
+    for folder in ["project", "tree"] {
+        let sessions = stored.run(folder, &["run", "claude", "cat ~/.claude/projects/*"]);
+        assert_eq!(sessions.ok(), "below\nbeside\nfirst\nsecond\n");
+        let commands = ["touch first", "touch second", "touch below", "touch beside"];
+        assert_prints(&stored.run(folder, &["log"]), &commands);
+        stored.run(folder, &["log", "--verify"]).ok();
+    }
 }
 
 #[test]

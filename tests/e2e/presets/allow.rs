@@ -199,6 +199,20 @@ fn postgres_on_the_host_is_reached_by_its_usual_url_and_no_other_port_is() {
 }
 
 #[test]
+fn a_host_port_comes_and_goes_while_the_box_runs() {
+    let (test_box, sink) = (test_box(), Sink::start());
+    let mut agent = test_box.start_here();
+    let (port, get) = (sink.port.to_string(), format!("curl -s localhost:{}", sink.port));
+    assert_ne!(agent.ask(&get), "ok[0]");
+    test_box.here(&["allow", "--host-port", &port]).ok();
+    assert_eq!(agent.ask(&get), "ok[0]");
+    assert_eq!(test_box.script(&get).ok(), "ok");
+    test_box.here(&["revoke", "--host-port", &port]).ok();
+    assert_ne!(agent.ask(&get), "ok[0]");
+    assert_eq!(sink.received("").len(), 2);
+}
+
+#[test]
 fn a_tunnel_carries_what_is_not_http() {
     let test_box = test_box();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use super::init::{append, init};
 use super::test_box;
-use crate::harness::{Running, Sink, TestBox, eventually, processes};
+use crate::harness::{Running, Sink, TestBox, WAIT_TIMEOUT, eventually, processes};
 
 const OFFLINE: &str = r#"@id("offline") forbid (principal, action == Box::Action::"net:connect", resource)
     when temporal { formerly within 24h Box::Action::"fs:read"::allowed{ input.labels.customers: true } };"#;
@@ -117,6 +117,7 @@ fn what_one_run_reads_ends_the_connections_of_another() {
     let mut sender = test_box.start_in("tree", &[format!("--host-port={port}")]);
     assert_eq!(sender.ask(&format!("exec 7<>/dev/tcp/127.0.0.1/{port}; echo before >&7")), "[0]");
     let (mut stream, _) = listener.accept().unwrap();
+    stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     stream.read_exact(&mut [0; 7]).unwrap();
     assert_eq!(test_box.start_here().ask("cat customers/a.csv"), "Ada\n[0]");
     sender.ask("(echo after >&7)");
@@ -150,7 +151,7 @@ fn undo_and_accept_keep_to_the_work_tree_that_they_are_run_in() {
     test_box.script("touch here; mkdir .vscode; echo {} >.vscode/tasks.json").ok();
     test_box.script_in("tree", "touch there").ok();
     assert!(!run("tree", &["diff"]).ok().contains("tasks.json"));
-    assert_eq!(test_box.held(), ["created .vscode/tasks.json"]);
+    assert_eq!(test_box.held(), ["added .vscode/tasks.json"]);
     run("tree", &["accept"]);
     assert!(!test_box.has("project/.vscode/tasks.json"));
     run("project", &["undo"]).ok();
