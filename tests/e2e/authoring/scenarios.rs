@@ -18,6 +18,7 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
         "git-credential": "box.toml", "policy.dw", "policy.scenarios";
         "recipes": "box.toml", "base.dw", "base.scenarios",
             "ask-before-push.dw", "ask-before-push.scenarios",
+            "ask-for-new-hosts.dw", "ask-for-new-hosts.scenarios",
             "no-secrets-out.dw", "no-secrets-out.scenarios",
             "offline-after-sensitive.dw", "offline-after-sensitive.scenarios",
             "protected-git-hooks.dw", "protected-git-hooks.scenarios",
