@@ -20,6 +20,8 @@ pub struct Checkout {
     pub names: Vec<PathBuf>,
     /// Its top folders in the other work trees, if it has any rules beyond the default ones.
     pub others: Vec<PathBuf>,
+    /// The top folders of the other projects that it lies in.
+    pub enclosing: Vec<PathBuf>,
 }
 
 impl Checkout {
@@ -95,7 +97,13 @@ mod tests {
 
     fn mapped(top: &str, text: &str) -> Result<String, ConfigError> {
         let names = vec!["/h/old".into(), "/h/p".into()];
-        let checkout = Checkout { top: top.into(), main: "/h/p".into(), names, others: Vec::new() };
+        let checkout = Checkout {
+            top: top.into(),
+            main: "/h/p".into(),
+            names,
+            others: Vec::new(),
+            enclosing: Vec::new(),
+        };
         let source = Source { as_typed: "p.dw".into(), path: "/p.dw".into(), text: text.into() };
         checkout.map_rules(&source, Path::new("/h"))
     }

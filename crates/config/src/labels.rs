@@ -1,6 +1,6 @@
 //! `[labels]`: names for sets of files, which a policy reads as `input.labels.<name>`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bulkhead_proto::text::as_text;
 
@@ -31,8 +31,12 @@ pub(crate) fn read(
             );
         }
         let key = format!("`{}` pattern", entry.full_key);
-        let found = texts.iter().map(|text| {
+        let starts = texts.iter().flat_map(|text| {
             let start = if name == "writable" && text.value == "." { workspace } else { top };
+            let further = stack.enclosing_projects(&text.span).iter().map(PathBuf::as_path);
+            [start].into_iter().chain(further).map(move |start| (text, start))
+        });
+        let found = starts.map(|(text, start)| {
             pattern(text, start, &stack.bases(&text.span))
                 .map_err(|diagnostic| refusing(&key, text, diagnostic))
         });
@@ -47,7 +51,7 @@ fn pattern(
     text: &Text<'_>,
     start: &Path,
     path_bases: &PathBases<'_>,
-) -> Result<(String, std::path::PathBuf), Diagnostic> {
+) -> Result<(String, PathBuf), Diagnostic> {
     let (base, rest) = match (text.value.strip_prefix("~/"), text.value.strip_prefix('/')) {
         (Some(rest), _) => (path_bases.home, rest),
         (_, Some(rest)) => (Path::new("/"), rest),

@@ -158,6 +158,15 @@ impl<'a> LayerStack<'a> {
         }
     }
 
+    /// Where else a label's pattern at this span starts. A box can make a folder of its project a repository, and so
+    /// a project, and the machine's and the user's labels must still cover what they covered there.
+    pub fn enclosing_projects(&self, span: &Span) -> &[PathBuf] {
+        let is_shared = self
+            .beneath_at(span)
+            .is_some_and(|(source, _)| source.path != Path::new(defaults::NAME));
+        self.file.checkout.as_ref().filter(|_| is_shared).map_or(&[], |it| &it.enclosing)
+    }
+
     /// Returns the run's layer that a span lies in, or `None` if it lies in a file.
     pub fn layer_at(&self, span: &Span) -> Option<&'a Layer> {
         let lies_in = |(layer, text): &&(&Layer, String)| {

@@ -111,6 +111,24 @@ fn the_users_labels_and_rules_hold_in_each_project_and_a_budget_counts_for_each(
 }
 
 #[test]
+fn a_repository_that_appears_in_a_project_keeps_the_users_labels() {
+    let test_box = test_box();
+    let rule = r#"@id("private") forbid (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.labels.customers };"#;
+    test_box
+        .write(&format!("{USER}/policy.dw"), rule)
+        .write(&format!("{USER}/box.toml"), "[labels]\ncustomers = ['data/*.csv']");
+    test_box
+        .write("project/data/a.csv", SECRET)
+        .write("project/data/a.txt", "open")
+        .script("true")
+        .ok();
+    test_box.outside("git init -q data").ok();
+    let output = test_box.script_in("project/data", "cat a.txt a.csv");
+    assert_eq!(output.says("[policy: private]").stdout, "open");
+}
+
+#[test]
 fn init_copies_no_default_and_one_can_be_left_out() {
     let test_box = test_box();
     let [config, policy] = init(&test_box, &[]);

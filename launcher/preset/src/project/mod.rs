@@ -69,6 +69,9 @@ impl<'a> Project<'a> {
         })?;
         let records = Record::read_all(host_env)?;
         let Located { mut record, top, main } = locate(host_env, &records)?;
+        let tops =
+            records.iter().filter(|it| it.key != record.key).filter_map(|it| it.names.last());
+        let enclosing = tops.filter(|it| top.starts_with(it) && **it != top).cloned().collect();
         let recorded: Vec<_> = records.into_iter().map(|record| record.key).collect();
         let projects = host_env.state_home.join(PROJECTS);
         // An earlier release gave each folder a box of its own.
@@ -88,7 +91,7 @@ impl<'a> Project<'a> {
             others.push(main.clone());
             others.retain(|other| *other != top);
         }
-        let checkout = Checkout { top, main, names: record.names.clone(), others };
+        let checkout = Checkout { top, main, names: record.names.clone(), others, enclosing };
         Ok(Self { host_env, state: projects.join(&record.key), record, recorded, checkout })
     }
 
