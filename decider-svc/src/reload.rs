@@ -87,7 +87,8 @@ impl Reloader<'_> {
             return Ok(Vec::new());
         }
         let labels = self.grown_by(&request.labels);
-        let is_reload = request.policy.is_some() || request.labels.is_empty();
+        let is_reload =
+            request.policy.is_some() || request.labels.is_empty() && request.grants.is_none();
         let grants = request.grants.unwrap_or_else(|| self.in_force.policy.grants.clone());
         if !is_reload && labels == self.in_force.labels && grants == self.in_force.policy.grants {
             return Ok(Vec::new());

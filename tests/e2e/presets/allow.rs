@@ -74,6 +74,23 @@ fn a_grant_ends_with_its_time_and_never_beats_a_forbid() {
 }
 
 #[test]
+fn a_project_with_no_label_takes_a_grant_while_it_runs() {
+    let (test_box, sink) = (test_box(), Sink::start());
+    let [config, policy] = init(&test_box, &[]);
+    let plain =
+        test_box.read(&config).replace("\ndefaults = true", "").replace("\npreset = \"auto\"", "");
+    test_box
+        .write(&config, &plain)
+        .write(&policy, "permit (principal, action, resource) unless { context.input has host };");
+    let mut agent =
+        test_box.start_in("project", &[format!("--map-host=a.test=127.0.0.1:{}", sink.port)]);
+    agent.ask("bash -c 'curl -s a.test'");
+    assert!(sink.received("").is_empty());
+    test_box.here(&["allow", "a.test"]).ok();
+    assert_eq!(agent.ask("bash -c 'curl -s a.test'"), "ok[0]");
+}
+
+#[test]
 fn a_folder_comes_and_goes_while_the_box_runs() {
     let test_box = test_box();
     test_box
