@@ -1,8 +1,7 @@
 //! The `bulkhead` command: reads the config, builds the box and stands in for its agent.
 //!
 //! Has the operator's rights, and so parses nothing that an agent sends, apart from following its screen. It is two
-//! processes. The one
-//! that the operator started stays outside, on the terminal. Its child, the supervisor, is the first
+//! processes. The one that the operator started stays outside, on the terminal. Its child, the supervisor, is the first
 //! process of the box's namespaces, and starts every service and sandbox.
 
 mod approve;

@@ -69,3 +69,6 @@ pub const NOT_EVALUATED: &str = "<not-evaluated>";
 /// The causes of a denial after which the operation went on with a substitute for the host's file.
 pub const MASKED: &str = "masked";
 pub const HELD_FOR_REVIEW: &str = "held_for_review";
+
+/// In a rule's description, this comes before the name of its file.
+pub const RULE_IS_IN: &str = "This rule is in ";

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulkhead_audit_log::names::{DEFAULT_DENY, HELD_FOR_REVIEW, MASKED};
+use bulkhead_audit_log::names::{DEFAULT_DENY, HELD_FOR_REVIEW, MASKED, RULE_IS_IN};
 use bulkhead_audit_log::{Decision, Lack, allow_command};
 use bulkhead_preset::Host;
 use bulkhead_proto::address::is_closed;
@@ -171,8 +171,7 @@ fn cause(denial: &Decision) -> String {
 
 /// How to allow what was denied, or `None` where no setting helps.
 fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
-    let names_its_file =
-        denial.description.as_ref().is_some_and(|it| it.contains("This rule is in "));
+    let names_its_file = denial.description.as_ref().is_some_and(|it| it.contains(RULE_IS_IN));
     let is_a_default = rules.has_defaults && !names_its_file;
     let lack = match (denial.cause.as_str(), denial.rule.as_str()) {
         ("no_match", _) => Some(Lack::Permit),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_cli_args::{Describe, Test};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::evaluation::Disposition;
-use bulkhead_policy::policy::{Origin, Rule};
+use bulkhead_policy::policy::Origin;
 use bulkhead_proto::text::{as_text, printable};
 
 use super::request_text::{Operation, Scene, suggest};
@@ -226,11 +226,7 @@ impl Suite {
                     || number + 1 == operation.turns.len() && simulated.index + 1 == turn.len();
                 decisions.push(simulated.decision.clone());
                 if is_last && decisions.iter().map(Expectation::of).max() != Some(expected) {
-                    let source = simulated.policy.source();
-                    let place = |rule: &Rule| {
-                        source.line_of(rule.span.start).map(|(file, line)| (file.to_owned(), line))
-                    };
-                    why = explain::reasons(&mut simulated, &place, false);
+                    why = explain::reasons(&mut simulated, false);
                 }
                 disposition
             });

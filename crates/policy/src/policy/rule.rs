@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use bulkhead_audit_log::names::RULE_IS_IN;
 use bulkhead_policy_schema::{Origin, Part, parts};
 use cedar_policy_core::ast::{self, ActionConstraint, Effect, Expr, ExprKind, Literal};
 use dogwood_language::LoweredPolicySet;
@@ -107,7 +108,7 @@ fn annotation(policy: &ast::Policy, name: &str) -> Option<String> {
 
 /// The rule's description, then its `file`, and for a sticky rule how it is lifted.
 fn description(policy: &ast::Policy, file: Option<&str>) -> Option<String> {
-    let place = file.map(|file| format!("This rule is in {file}."));
+    let place = file.map(|file| format!("{RULE_IS_IN}{file}."));
     let lifting = sticky_id(policy).map(|id| {
         format!("This holds until a person runs `bulkhead policy reset {}`.", quote(&id))
     });

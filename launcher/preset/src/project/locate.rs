@@ -6,10 +6,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{CONFIG_NAME, HostEnv, PROJECTS};
+use bulkhead_config::{CONFIG_NAME, HostEnv};
 
 use super::record::{Identity, Record};
-use super::{key_of, name};
+use super::{key_of, name, rules_folder};
 use crate::{Result, git, shown};
 
 pub(super) struct Located {
@@ -136,7 +136,7 @@ impl Search<'_> {
 
     /// A dangling link counts, so that a lost config is an error and is not replaced by the default one.
     fn has_rules(&self, key: &str) -> bool {
-        let config = self.host_env.config_home.join(PROJECTS).join(key).join(CONFIG_NAME);
+        let config = rules_folder(self.host_env, key).join(CONFIG_NAME);
         config.symlink_metadata().is_ok()
     }
 

@@ -82,7 +82,7 @@ impl<'a> Project<'a> {
                 record.adopted.push(key);
             }
         }
-        let own = host_env.config_home.join(PROJECTS).join(&record.key);
+        let own = rules_folder(host_env, &record.key);
         let mut layers = [&host_env.machine_home, &host_env.config_home, &own].into_iter();
         let mut others = Vec::new();
         if layers.any(|folder| [CONFIG_NAME, POLICY_NAME].iter().any(|it| folder.join(it).exists()))
@@ -280,7 +280,7 @@ impl<'a> Project<'a> {
     }
 
     fn rules_folder(&self) -> PathBuf {
-        self.host_env.config_home.join(PROJECTS).join(&self.record.key)
+        rules_folder(self.host_env, &self.record.key)
     }
 
     /// Its own state folder, and those that it has adopted.
@@ -337,6 +337,10 @@ pub(crate) fn outdated_warning(config: &Config, host_env: &HostEnv) -> Option<St
 pub fn is_in_work_tree(folder: &Path, top: &Path) -> bool {
     let mut between = folder.ancestors().take_while(|it| *it != top);
     folder.starts_with(top) && between.all(|it| git::main_of_worktree(it).is_none())
+}
+
+fn rules_folder(host_env: &HostEnv, key: &str) -> PathBuf {
+    host_env.config_home.join(PROJECTS).join(key)
 }
 
 /// The name of a project's folders, from the path that it first had.

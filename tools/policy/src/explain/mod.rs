@@ -10,7 +10,6 @@ use bulkhead_policy::decision::Decision;
 use bulkhead_policy::evaluation::Disposition;
 use bulkhead_policy::home::Home;
 use bulkhead_policy::journal::{Entry, JournaledAsk};
-use bulkhead_policy::policy::Rule;
 use bulkhead_policy::request;
 use bulkhead_policy::subject::Details;
 use serde::Deserialize;
@@ -227,8 +226,5 @@ fn print(simulated: &mut Simulated<'_, '_>) {
         .iter()
         .filter_map(|it| Some(format!("score: {} is {}", it.name, it.value?)));
     findings.chain(scores).for_each(say);
-    let source = simulated.policy.source();
-    let place =
-        |rule: &Rule| source.line_of(rule.span.start).map(|(file, line)| (file.to_owned(), line));
-    reasons(simulated, &place, true).into_iter().chain(remedy::find(simulated)).for_each(say);
+    reasons(simulated, true).into_iter().chain(remedy::find(simulated)).for_each(say);
 }

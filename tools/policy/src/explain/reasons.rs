@@ -16,9 +16,6 @@ const EVENTS_SHOWN: usize = 3;
 const PERMITS_SHOWN: usize = 5;
 const CONDITION_CHARACTERS: usize = 140;
 
-/// A rule's file and line, unless a run has added it.
-type Place<'a> = &'a dyn Fn(&Rule) -> Option<(String, usize)>;
-
 /// Writes events, which are dated only if they really happened.
 #[derive(Clone, Copy)]
 struct EventFormatter {
@@ -26,11 +23,7 @@ struct EventFormatter {
     has_dates: bool,
 }
 
-pub fn reasons(
-    simulated: &mut Simulated<'_, '_>,
-    place: Place<'_>,
-    has_dates: bool,
-) -> Vec<String> {
+pub fn reasons(simulated: &mut Simulated<'_, '_>, has_dates: bool) -> Vec<String> {
     let mut lines = Vec::new();
     if let Decision::Enforced { gate, reason } = simulated.decision {
         lines.extend([
@@ -42,7 +35,7 @@ pub fn reasons(
         ]);
     }
     for request in simulated.evaluation.into_iter().flat_map(|evaluation| evaluation.requests()) {
-        lines.extend(of_request(simulated, request, place, has_dates));
+        lines.extend(of_request(simulated, request, has_dates));
     }
     lines
 }
@@ -50,7 +43,6 @@ pub fn reasons(
 fn of_request(
     simulated: &mut Simulated<'_, '_>,
     request: &Request,
-    place: Place<'_>,
     has_dates: bool,
 ) -> Vec<String> {
     let Simulated { policy, transaction, past, decision, .. } = simulated;
@@ -88,7 +80,9 @@ fn of_request(
             Mode::Mask => "@mask forbid",
             Mode::Review => "@review forbid",
         };
-        let place = place(&rule)
+        let place = policy
+            .source()
+            .line_of(rule.span.start)
             .map_or("added for the run".into(), |(file, line)| format!("{file}:{line}"));
         lines.extend([String::new(), format!("{effect} {} ({place}) {state}", rule.label.id)]);
         lines.extend(rule.label.description.iter().map(|text| format!("  {text}")));
