@@ -174,7 +174,7 @@ fn git_can_apply_the_diff_and_it_shows_no_temporary_file() {
 #[test]
 fn an_agents_names_content_and_commands_stay_text() {
     let test_box = TestBox::new();
-    test_box.shell("printf '\\033[2Jx\\rhidden\\n' >'a\u{1b}[2J\nb' # \u{1b}]0;title\u{7}").ok();
+    test_box.shell("printf '\\033[2Jx\\rhidden\\n' >'a\u{1b}[2J\nz' # \u{1b}]0;title\u{7}").ok();
     let run = test_box.objects("runs", &[])[0]["id"].as_str().unwrap().to_owned();
     let verbs: [(&str, &[&str]); 6] = [
         ("diff", &[]),
@@ -187,7 +187,7 @@ fn an_agents_names_content_and_commands_stay_text() {
     for (verb, args) in verbs {
         let output = test_box.bulkhead(verb, args);
         assert!(
-            output.never_shows("\x1b").never_shows("\r").never_shows("\nb").ok().contains("[2J")
+            output.never_shows("\x1b").never_shows("\r").never_shows("\nz").ok().contains("[2J")
         );
     }
 }
