@@ -1,7 +1,7 @@
 //! What the gateway may do, and the relay of published ports that shares its program.
 
 use crate::{
-    Checkpoint, Claim, Mount, NetworkAccess, Privileges, Role, ServiceSpec, Syscalls, mcp, shell,
+    Checkpoint, Claim, Mount, NetworkAccess, Privileges, Role, ServiceSpec, Syscalls, git, mcp, shell,
 };
 
 /// The supervisor hands over each connection to a granted port of the host here.
@@ -14,7 +14,8 @@ pub const SPEC: ServiceSpec = ServiceSpec {
     checkpoint: Some(Checkpoint {
         role: Role::Egress,
         actions: &["net:connect", "http:request"],
-        claims: &[Claim::Connection],
+        // A permit on git stands in for those on the network.
+        claims: &[Claim::Connection, Claim::NeedsNoPermit],
     }),
     privileges: Privileges {
         syscalls: &[
@@ -32,6 +33,8 @@ pub const SPEC: ServiceSpec = ServiceSpec {
         Mount::Socket(shell::NOTICE_SOCKET),
         Mount::NamesAndRoots,
         Mount::Socket(mcp::HTTP_SOCKET),
+        Mount::Socket(git::HTTP_SOCKET),
+        Mount::Socket(git::LOGINS_SOCKET),
         Mount::Granted,
     ],
     // It has a secret read again that may have been renewed.

@@ -10,6 +10,8 @@ const STORED: &[&str] = &[
     "FileInput",
     "Findings",
     "Floor",
+    "GitFetchInput",
+    "GitPushInput",
     "HttpInput",
     "McpInput",
     "Outcome",
@@ -30,10 +32,11 @@ const STORED_OF_AN_ASK: [&str; 9] = [
 ];
 const LEFT_OUT_OF_AN_ASK: [&str; 4] = ["traceparent", "inspects", "content", "estimates"];
 /// These hold a credential, a key or an environment, so neither they nor the messages inside them derive `Debug`.
-const SECRET: [&str; 8] = [
+const SECRET: [&str; 9] = [
     "ApplyGrants",
     "Attach",
     "EgressSetup",
+    "GitLogin",
     "Granted",
     "Portable",
     "Secret",

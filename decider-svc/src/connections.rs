@@ -72,7 +72,7 @@ impl Permit {
         }) {
             return None;
         }
-        let decision = policy.decide(request, |index| {
+        let decision = policy.decide_traffic(request, |index| {
             let key = policy.clauses().get(index).ok_or(ClauseError::NoHistory)?.key();
             match values.get(key) {
                 Some(value) if !is_live(index) => Ok(*value),

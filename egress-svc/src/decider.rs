@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bulkhead_checkpoint::proto::{Ask, Ending, Floor, Outcome, ask, notice};
+use bulkhead_checkpoint::proto::{Ask, Cause, Ending, Floor, Outcome, ask, notice};
 use bulkhead_checkpoint::{Client, Decided, Denial, Held, Notices};
 use tokio::runtime::Handle;
 
@@ -35,6 +35,8 @@ pub struct Decider {
     pub traceparent: String,
     /// Where to say that a request awaits approval, and the client's port.
     pub notices: Option<(Arc<Notices>, u16)>,
+    /// A permit on git has admitted the request, so only a forbid stops it.
+    pub needs_no_permit: bool,
 }
 
 /// A permit whose outcome has yet to be reported.
@@ -51,6 +53,8 @@ pub struct Permitted {
     awaited: Vec<String>,
     /// A history rule reads the token counts of the reply.
     pub awaits_usage: bool,
+    /// No permit has matched, and none was needed.
+    pub is_exempt: bool,
     pub status: Option<u16>,
     /// The model call whose tokens the outcome has, and what is known of its reply.
     pub call: Option<Call>,
@@ -116,6 +120,7 @@ impl Decider {
             ask.caller = self.guard.client.caller.to_string();
             ask.connection = Some(self.guard.number);
             ask.traceparent = self.traceparent.clone();
+            ask.needs_no_permit = self.needs_no_permit;
         }
         set_estimate(&mut asks, call);
         let decide = move |client: &Client| client.decide_or_hold_without_thread(asks);
@@ -163,6 +168,7 @@ impl Decider {
                 id: verdicts.last().map(|verdict| verdict.id.clone()).unwrap_or_default(),
                 awaited: permit.awaited().map(String::from).collect(),
                 awaits_usage: verdicts.iter().any(|verdict| verdict.awaits_usage),
+                is_exempt: verdicts.iter().any(|verdict| verdict.cause() == Cause::Exempt),
                 decider,
                 runtime,
                 status: None,

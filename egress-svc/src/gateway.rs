@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bulkhead_canonical::Destination;
-use bulkhead_checkpoint::proto::{EgressSetup, notice};
+use bulkhead_checkpoint::proto::{EgressSetup, Granted, notice};
 use bulkhead_checkpoint::{Channel, Notices};
 use tokio::sync::Semaphore;
 
@@ -13,6 +13,7 @@ use crate::connections::Connections;
 use crate::credential::Credentials;
 use crate::decider::Bus;
 use crate::fields::Field;
+use crate::git::Git;
 use crate::limits::{self, Limits};
 use crate::mcp_servers::McpServers;
 use crate::target::Server;
@@ -27,6 +28,7 @@ pub struct Gateway {
     pub bus: Arc<Bus>,
     pub connector: Arc<Connector>,
     pub fields: Vec<Field>,
+    pub git: Git,
     pub mcp: McpServers,
     pub overruns: Arc<Overruns>,
     /// The fake secrets that the agent holds, which a scan must not report.
@@ -69,6 +71,7 @@ impl Gateway {
                 handshake_timeout: limits.handshake,
             }),
             overruns: Arc::default(),
+            git: Git { checkpoint_socket: setup.git_socket, logins_socket: setup.git_logins_socket, tickets: Default::default() },
             mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
             bus: Arc::new(Bus::new(Arc::clone(&connections.bus))),
@@ -86,9 +89,18 @@ impl Gateway {
     /// Whether `[network] tunnels` or a grant lists the server, so that its traffic is relayed unread.
     pub fn is_opaque_tunnel(&self, server: &Server) -> bool {
         let lists = |entry: &Destination| entry.matches(&server.host, server.port, "/");
-        let granted = bulkhead_checkpoint::read_granted(&self.granted_file).tunnels;
+        let granted = self.granted().tunnels;
         self.tunnels.iter().any(lists)
             || granted.iter().flat_map(|it| it.parse()).any(|it| lists(&it))
+    }
+
+    pub fn has_a_git_remote(&self, server: &Server) -> bool {
+        let start = format!("{server}/");
+        self.granted().git_remotes.iter().any(|remote| remote.starts_with(&start))
+    }
+
+    pub fn granted(&self) -> Granted {
+        bulkhead_checkpoint::read_granted(&self.granted_file)
     }
 
     /// Has the sentence printed by the command that connected from `client_port`.

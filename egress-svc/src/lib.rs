@@ -18,10 +18,12 @@ mod decider;
 mod dns;
 mod exchange;
 mod fields;
+mod framed;
 mod framing;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod gateway;
+mod git;
 mod headers;
 mod limits;
 mod mcp_servers;

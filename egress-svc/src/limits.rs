@@ -36,6 +36,13 @@ pub const UNCOMPRESSED_BYTES: u64 = 32 << 20;
 pub const SIGNED_BYTES: usize = 32 << 20;
 /// How much of one body is held for the MCP checkpoint.
 pub const MCP_FRAME_BYTES: usize = 6 << 20;
+/// The most that a request or a reply of the batch API of Git LFS may have.
+pub const LFS_BATCH_BYTES: usize = 4 << 20;
+/// How many links to LFS objects are kept, and for how long.
+pub const LFS_TICKETS: usize = 20_000;
+pub const LFS_TICKET_TIME: Duration = Duration::from_secs(60 * 60);
+/// How long the git checkpoint may take to unpack a push.
+pub const PUSH_CHECK_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// How much is held for all requests' bodies together. The start of each is free, so large ones
 /// cannot shut small ones out.
 pub const ALL_HELD_BYTES: usize = 128 << 20;

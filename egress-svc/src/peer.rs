@@ -93,13 +93,18 @@ impl Peer {
             guard: self.client.guard().ok_or(Refusal::Busy { limit, of: "open requests" })?,
             traceparent: traceparent.unwrap_or_default().into(),
             notices: Some((Arc::clone(&self.gateway.notices), self.port)),
+            needs_no_permit: false,
         })
     }
 
     /// Has the reason printed by the client's command, since most clients hide it.
     pub async fn explain(&self, refusal: &Refusal) {
         if let Some(sentence) = refusal.notice() {
-            self.gateway.notify(self.port, sentence).await;
+            self.tell(sentence).await;
         }
+    }
+
+    pub async fn tell(&self, sentence: String) {
+        self.gateway.notify(self.port, sentence).await;
     }
 }

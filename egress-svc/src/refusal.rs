@@ -27,6 +27,8 @@ pub enum Refusal {
     Enforced(HardDeny, String),
     /// The MCP checkpoint refused the request, in JSON-RPC's form.
     Mcp(mcp_passage::Refusal),
+    /// The git checkpoint refused the request, or the user's log-in cannot be had. `report` says so in git's own form.
+    Git { sentence: String, report: Vec<u8> },
     /// The request cannot be put into canonical form.
     Malformed(String),
     /// A read of a path with a dot segment. This is the URL without it.
@@ -119,6 +121,8 @@ impl Refusal {
         match self {
             Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
             Self::Mcp(refusal) => Some(refusal.sentence.clone()),
+            // Git prints a report itself.
+            Self::Git { report, .. } if !report.is_empty() => None,
             // The client recovers from these by itself.
             Self::SeeOther(_) | Self::Unmetered | Self::MissingProxyPassword => None,
             _ => Some(self.status_and_body().1),
@@ -126,6 +130,14 @@ impl Refusal {
     }
 
     pub fn into_response(self, is_grpc: bool) -> Response<ReplyBody> {
+        if let Self::Git { report, .. } = &self
+            && !report.is_empty()
+        {
+            let mut response = Response::new(Full::from(report.clone()).map_err(Into::into).boxed_unsync());
+            let media_type = HeaderValue::from_static("application/x-git-receive-pack-result");
+            response.headers_mut().insert(CONTENT_TYPE, media_type);
+            return response;
+        }
         let (status, body) = self.status_and_body();
         let mut response =
             if is_grpc { grpc_failure(status, &body) } else { plain_text(status, body) };
@@ -153,7 +165,7 @@ impl Refusal {
 
     fn status_and_body(&self) -> (StatusCode, String) {
         match self {
-            Self::Connect(denial) => (StatusCode::FORBIDDEN, denial.clone()),
+            Self::Connect(denial) | Self::Git { sentence: denial, .. } => (StatusCode::FORBIDDEN, denial.clone()),
             Self::Request(denial) => {
                 (StatusCode::FORBIDDEN, format!("http:request gate: {denial}"))
             }

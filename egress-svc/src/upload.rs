@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderMap;
+use http::header::CONTENT_LENGTH;
+use http::request::Parts;
 use http_body_util::BodyExt;
+use http_body_util::combinators::BoxBody;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -24,7 +27,7 @@ pub struct Upload {
     allowance: Option<OwnedSemaphorePermit>,
     trailers: Option<HeaderMap>,
     /// `None` once the client has sent it all.
-    rest: Option<Incoming>,
+    rest: Option<BoxBody<Bytes, BoxError>>,
     declared: Option<u64>,
     /// The client is waiting for `100 Continue`, which the first read of the body sends.
     expects_continue: bool,
@@ -54,7 +57,7 @@ impl Upload {
             allowance: None,
             trailers: None,
             declared: body.size_hint().exact(),
-            rest: Some(body).filter(|body| !body.is_end_stream()),
+            rest: (!body.is_end_stream()).then(|| body.map_err(Into::into).boxed()),
             meter: Meter::default(),
             memory,
             longest_pause,
@@ -113,7 +116,7 @@ impl Upload {
     ///
     /// A body of unknown length is read to its end. If it is too large or too slow for that, the
     /// answer is `UNMEASURED_BYTES`, which fails every rule that caps a size.
-    pub async fn measure(&mut self, pause: Duration, limit: usize) -> Result<u64, hyper::Error> {
+    pub async fn measure(&mut self, pause: Duration, limit: usize) -> Result<u64, BoxError> {
         if let Some(length) = self.declared {
             return Ok(length);
         }
@@ -126,7 +129,7 @@ impl Upload {
         &mut self,
         pause: Duration,
         limit: usize,
-    ) -> Result<Option<&[u8]>, hyper::Error> {
+    ) -> Result<Option<&[u8]>, BoxError> {
         if self.declared.is_some_and(|length| length > limit as u64) {
             return Ok(None);
         }
@@ -156,9 +159,26 @@ impl Upload {
     }
 
     /// Replaces a body that has been read whole.
-    pub fn replace(&mut self, body: Vec<u8>) {
+    pub fn replace(&mut self, head: &mut Parts, body: Vec<u8>) {
+        if let Some(length) = head.headers.get_mut(CONTENT_LENGTH) {
+            *length = body.len().into();
+        }
         self.declared = self.declared.map(|_| body.len() as u64);
         self.held = body;
+    }
+
+    /// Takes the next bytes out of the body. They are neither sent nor counted.
+    pub async fn take_chunk(&mut self) -> Result<Option<Bytes>, BoxError> {
+        let frame = std::future::poll_fn(|context| self.poll_next(context)).await.transpose()?;
+        Ok(frame.and_then(|frame| frame.into_data().ok()))
+    }
+
+    /// Puts a body of known length in the place of one that has been taken.
+    pub fn replace_stream(&mut self, head: &mut Parts, body: BoxBody<Bytes, BoxError>) {
+        let length = body.size_hint().lower();
+        head.headers.insert(CONTENT_LENGTH, length.into());
+        self.declared = Some(length);
+        self.rest = Some(body);
     }
 
     /// Keeps the chunk, and says whether the gateway had room for it.
@@ -186,7 +206,7 @@ impl Upload {
     fn poll_next(
         &mut self,
         context: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if !self.held.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.held).into()))));
         }

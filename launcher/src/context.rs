@@ -44,6 +44,8 @@ pub(crate) struct LaunchContext<'a> {
     pub run: Option<Run>,
     /// The files checkpoint's end of a channel to the reviewer, if that checkpoint is to keep substitutes.
     pub reviewer: Option<Channel>,
+    /// The git remotes that the user has set, as the gateway knows them.
+    pub git_remotes: Vec<String>,
     pub grants: Grants,
     /// What `grants` gave when the config was loaded.
     pub first_grants: InForce,
@@ -73,6 +75,7 @@ impl<'a> LaunchContext<'a> {
             is_one_command: false,
             run: None,
             reviewer: None,
+            git_remotes: Vec::new(),
             grants: Grants::default(),
             first_grants: InForce::default(),
             has_a_person: false,

@@ -11,6 +11,7 @@ mod cli;
 mod commit_watch;
 mod context;
 mod describe;
+mod git;
 mod grants;
 pub mod host;
 mod init;

@@ -47,6 +47,8 @@ pub(crate) fn earlier(question: &Question) -> impl Iterator<Item = String> {
             "fs:move" => ("moved", "move"),
             "fs:delete" => ("deleted", "delete"),
             "shell:exec" | "shell:spawn" | "python:run" => ("ran", "run"),
+            "git:fetch" => ("fetched from", "fetch from"),
+            "git:push" => ("pushed to", "push to"),
             _ => ("called", "call"),
         };
         let has_happened = matches!(kind.as_str(), "allowed" | "response");

@@ -1,11 +1,13 @@
 //! `run` and `shell`, on the operator's side: start or join a box, and wait for one job in it.
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 
 use bulkhead_alias::client::Ended;
 use bulkhead_changes::{Kind, Run, snapshot};
 use bulkhead_config::{BoxDir, Config, ConfigFile, HostEnv};
+use bulkhead_git_access::GitAccess;
 use bulkhead_policy_schema::{Origin, parts};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
@@ -27,18 +29,21 @@ use crate::job::{bash, exit_code, run_job, run_shell};
 use crate::limits::LimitMechanisms;
 use crate::options::BoxOptions;
 use crate::paths::RUNTIME_DIR_LINK;
+use crate::plan::ALIAS;
 use crate::prompt::Prompt;
 use crate::run_record::record_run;
 use crate::running::{connect, open_box_dir};
 use crate::slots::Slot;
 use crate::summary::{Rules, RunLog, Summary};
-use crate::{Result, join, output, periodic, supervisor, wall_time};
+use crate::{Result, git, join, output, periodic, supervisor, wall_time};
 
 const SUPERVISOR_LOST: &str = "the box was killed";
 
 struct Supervisor {
     pid: Pid,
     channel: Channel,
+    /// The git checkpoint calls on the first, and the gateway on the second.
+    git_listeners: [UnixListener; 2],
     /// Only a box without namespaces has this. It is cleared while the box's lock is still held.
     _runtime_dir: Option<RuntimeDir>,
     _box_dir: BoxDir,
@@ -98,6 +103,7 @@ fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Rea
             (Some(slot), file, Grants::of_project(&project, operator), warnings)
         }
     };
+    grants::command::print_caveats(&typed);
     for grant in typed {
         let grant = grants::command::check(&grant, &grants, operator)?;
         grants.add_for_this_run(grant, operator);
@@ -130,6 +136,7 @@ fn start_and_run(
     let committed = crate::policy_input::search_git(config, operator);
     let run = changes::new_run(config, &command_line(config, &command))?;
     let mut reviewer = Reviewer::start(config, operator);
+    let git_access = git::access(config, operator, preset.as_ref(), &reviewer, grants.clone());
     let (questions, checkpoints_end) = Channel::pair()?;
     let prompt = Prompt::new(&config.box_dir, config.checkout.is_some(), operator);
     let context = LaunchContext {
@@ -150,12 +157,14 @@ fn start_and_run(
         shadow: options.shadow,
         preset: preset.as_ref(),
         is_one_command,
+        git_remotes: git_access.remote_keys(),
         grants,
         first_grants,
         has_a_person: prompt.is_some(),
         ..LaunchContext::new(config, operator, host)
     };
-    let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms, slot)?;
+    let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms, slot, &git_access)?;
+    let (git_stopper, stop_git) = Channel::pair()?;
     let log = RunLog::open(&config.shared_dir.join(LOG_FOLDER), run.id());
     // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
     // end reports a failure that lasts.
@@ -166,12 +175,15 @@ fn start_and_run(
     let note_alive = (run.record.kind == Kind::Snapshot).then_some(|| snapshot::note_alive(&run));
     let watched_job = || periodic::during(watch_commits, || run_job(checkpoint, command, prompt));
     let answer = || reviewer.serve(&questions);
-    let (ended, stopped) = periodic::beside(answer, || {
+    let answer_git = || git_access.serve(&supervisor.git_listeners, &stop_git);
+    let run_and_stop = || {
         let ended = periodic::during(exchange_login, || periodic::during(note_alive, watched_job));
         let stopped = supervisor.stop();
         questions.close();
+        git_stopper.close();
         (ended, stopped)
-    });
+    };
+    let (ended, stopped) = periodic::beside(answer, || periodic::beside(answer_git, run_and_stop));
     let staged = reviewer.finish();
     let which = config_flag(config, operator);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
@@ -266,9 +278,11 @@ impl Supervisor {
         mut context: LaunchContext<'_>,
         mechanisms: &LimitMechanisms,
         slot: Option<Slot>,
+        git_access: &GitAccess<'_>,
     ) -> Result<(Self, Channel)> {
         let box_dir = open_box_dir(context.config)?;
         record_run(&context)?;
+        let runtime_dir = make_runtime_dir(&mut context)?;
         if let Some(slot) = &slot {
             slot.share_placeholders(context.config, &mut context.credentials)?;
             slot.share_rules(context.config, context.operator)?;
@@ -278,6 +292,7 @@ impl Supervisor {
             preset.fill_home(
                 context.config,
                 placeholders,
+                &git_access.settings_for_the_box(&context.inside(ALIAS)),
                 slot.as_ref().is_none_or(Slot::is_alone),
             )?;
             let announcement = preset.announce_committed_secrets(context.config)?;
@@ -289,7 +304,6 @@ impl Supervisor {
                 &warnings.map(|it| format!("bulkhead: warning: {it}")).collect::<Vec<_>>(),
             );
         }
-        let runtime_dir = make_runtime_dir(&mut context)?;
         let (channel, inside) = Channel::pair()?;
         let pid = match Enclosure::fork(&context.runtime_dir, context.host.backend)? {
             Side::Outside(pid) => pid,
@@ -302,12 +316,13 @@ impl Supervisor {
         drop(inside);
         let (status, descriptors) = channel.receive_with::<BoxStatus>().unwrap_or_default();
         output::print(&status.report);
-        let Some(checkpoint) = descriptors.into_iter().next() else {
+        let Ok([checkpoint, calls, logins]) = <[_; 3]>::try_from(descriptors) else {
             reap(pid);
             return Err(status.failure.unwrap_or_else(|| SUPERVISOR_LOST.into()).into());
         };
         box_dir.publish_pid(pid.as_raw_nonzero().get().unsigned_abs())?;
-        Ok((Self { pid, channel, _runtime_dir: runtime_dir, _box_dir: box_dir }, checkpoint.into()))
+        let git_listeners = [calls.into(), logins.into()];
+        Ok((Self { pid, channel, git_listeners, _runtime_dir: runtime_dir, _box_dir: box_dir }, checkpoint.into()))
     }
 
     /// Returns once nothing of the box is left. Says whether its wall time had ended.

@@ -15,6 +15,8 @@ pub const NO_CGROUP: &str = "BULKHEAD_NO_CGROUP";
 pub const NO_NFTABLES: &str = "BULKHEAD_NO_NFTABLES";
 /// Run history's clock this far ahead.
 pub const CLOCK_AHEAD: &str = "BULKHEAD_CLOCK_AHEAD";
+/// Wait only this many milliseconds for a program that has the user's credentials.
+pub const HELPER_TIMEOUT: &str = "BULKHEAD_HELPER_TIMEOUT";
 
 pub fn read(name: &str) -> Option<String> {
     if cfg!(debug_assertions) { std::env::var(name).ok() } else { None }

@@ -57,7 +57,7 @@ fn the_recipes_box_starts_as_its_first_lines_say() {
 }
 
 #[test]
-fn a_push_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
+fn a_rule_on_the_push_command_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
     for push in [
         "git push",
         "git -C . push",
@@ -67,7 +67,7 @@ fn a_push_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
         r#"python3 -c 'import subprocess; subprocess.run(["git", "push"])'"#,
         "(exec -a git-push git)",
     ] {
-        let mut test_box = repository(recipe!("tests-before-push.dw"));
+        let mut test_box = repository(crate::authoring::TESTS_BEFORE_PUSH);
         let pushes = |test_box: &TestBox, before: &str| {
             let output =
                 test_box.shell(&format!("{before}; git commit -q --allow-empty -m next; {push}"));

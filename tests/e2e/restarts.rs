@@ -10,7 +10,7 @@ use crate::harness::{
     BASH_AGENT, Mock, NO_DELETES, Running, SECRET, Sink, TestBox, eventually, processes,
 };
 
-const SERVICES: [&str; 6] = ["decider", "egress", "files", "mcp", "python", "shell"];
+const SERVICES: [&str; 7] = ["decider", "egress", "files", "git", "mcp", "python", "shell"];
 
 /// An MCP server that records each frame, and answers each request with a list of two tools.
 const SERVER: &str = r#"#!/bin/sh

@@ -53,7 +53,7 @@ fn each_service_holds_only_its_own() {
         ] {
             held.extend(sees(&test_box.at(path)).then_some(path.to_owned()));
         }
-        for role in ["egress", "files", "mcp", "python", "shell"] {
+        for role in ["egress", "files", "git", "mcp", "python", "shell"] {
             held.extend(
                 sees(format!("/.bulkhead/bus/{role}/bus.sock").as_ref())
                     .then_some(format!("bus/{role}")),
@@ -62,9 +62,10 @@ fn each_service_holds_only_its_own() {
         held.join(" ")
     };
     for (name, expected) in [
-        ("decider", "state/private/history bus/egress bus/files bus/mcp bus/python bus/shell"),
+        ("decider", "state/private/history bus/egress bus/files bus/git bus/mcp bus/python bus/shell"),
         ("egress", "network secret bus/egress"),
         ("files", "project bus/files"),
+        ("git", "bus/git"),
         ("mcp", "state/private/mcp bus/mcp"),
         ("python", "bus/python"),
         ("shell", "bus/shell"),

@@ -22,6 +22,6 @@ pub use chain::{Mark, is_agents_line};
 pub use decision::{Decision, Rename, Verdict};
 pub use head::{HEAD_NAME, Head, ReadsHead};
 pub use parse::{LineError, decisions_in, parse_line};
-pub use remedy::{Lack, allow_command};
+pub use remedy::{Lack, allow_command, push_pattern};
 pub use rotation::{NumberedFiles, Rotation, open_log, rotate_log};
 pub use writer::{FILE_NAME, Limits, ROTATED_FILES, Writer};

@@ -43,9 +43,18 @@ pub fn allow_command(
                 format!("{}/{path}", server(authority, &["443"])?),
             )
         }
+        ("git:push", _) => ("--push ".into(), push_pattern(resource)?.into()),
         _ => return None,
     };
     (!word.starts_with('-')).then(|| format!("bulkhead allow {flag}{}", quoted(&word)))
+}
+
+/// What `--push` takes for the resource of a `git:push`. No grant permits a forced push or a deletion.
+pub fn push_pattern(resource: &str) -> Option<&str> {
+    let (rest, name) = resource.rsplit_once(' ')?;
+    let branch = name.strip_prefix("refs/heads/").filter(|it| !it.starts_with("refs/"));
+    let can_be_granted = rest.ends_with(" create") || rest.ends_with(" update");
+    (can_be_granted && !name.contains('*')).then_some(branch.unwrap_or(name))
 }
 
 /// `host:port`, or only the host if its port is one of `usual`.
@@ -77,6 +86,9 @@ mod tests {
             ("net:connect", "a.test:8080", None, "a.test:8080"),
             ("http:request", "a.test:443/$(x)'", Some("POST"), r"--method POST 'a.test/$(x)'\'''"),
             ("fs:write", "~/a b", None, "--write '~/a b'"),
+            ("git:push", "a.test/b update refs/heads/$x", None, "--push '$x'"),
+            ("git:push", "a.test/b create refs/tags/v1", None, "--push refs/tags/v1"),
+            ("git:push", "a.test/b create refs/heads/refs/x", None, "--push refs/heads/refs/x"),
         ] {
             assert_eq!(
                 command(action, resource, method),
@@ -88,6 +100,7 @@ mod tests {
         {
             assert_eq!(command("net:connect", closed, None), None, "{closed}");
         }
+        assert_eq!(command("git:push", "a.test/b force refs/heads/main", None), None);
         assert_eq!(command("fs:read", "~/\u{1b}[2J", None), None);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use crate::values::{self, Pattern, USER_INFO};
-use crate::{MARKER, Piece, lines, split_after_continued_line, without_line_end};
+use crate::{MASK, Piece, lines, split_after_continued_line, without_line_end};
 
 /// Bundlers put the values of such variables into the pages that they build.
 #[rustfmt::skip]
@@ -93,7 +93,7 @@ impl<'a> Entry<'a> {
     fn piece(&self) -> Piece<'a> {
         let name = self.name.to_ascii_uppercase();
         let is_a_url = URL_ENDINGS.iter().any(|ending| name.ends_with(ending.as_bytes()));
-        let stand_in = if is_a_url { format!("https://{MARKER}.invalid") } else { MARKER.into() };
+        let stand_in = if is_a_url { format!("https://{MASK}.invalid") } else { MASK.into() };
         let is_one_line = lines(self.real).count() == 1;
         let value =
             if is_one_line && self.is_public(&name) { self.value } else { stand_in.as_bytes() };

@@ -15,11 +15,10 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use bulkhead_proto::MASK;
 use memchr::memmem;
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline};
 
-/// Stands in each place where a secret was.
-pub const MARKER: &str = "masked-by-bulkhead";
 /// A larger file is hidden whole.
 const MAX_PARSED_BYTES: usize = 1 << 20;
 /// After this long, a comparison is still right but finds fewer equal lines.
@@ -54,9 +53,9 @@ pub fn mask<'a>(path: &'a Path, real: &'a [u8]) -> Masked<'a> {
     let pieces = if real.trim_ascii().is_empty() {
         lines(real).map(Piece::public).collect()
     } else if name.ends_with(".json") || name.ends_with(".tfstate") {
-        vec![Piece::hidden(real, format!("{{\"{MARKER}\": true}}"))]
+        vec![Piece::hidden(real, format!("{{\"{MASK}\": true}}"))]
     } else if real.len() > MAX_PARSED_BYTES || !is_plain_text(real) {
-        vec![Piece::hidden(real, format!("# {MARKER}"))]
+        vec![Piece::hidden(real, format!("# {MASK}"))]
     } else if settings::is_one(path, &name, real) {
         settings::pieces(real)
     } else if env::is_one(&name, real) {
@@ -83,7 +82,7 @@ pub fn mask_command(command: &str) -> String {
 
 /// Whether `after` has a stand-in for a secret that `before` did not have.
 pub fn adds_marker(before: &[u8], after: &[u8]) -> bool {
-    let count = |text| memmem::find_iter(text, MARKER).count();
+    let count = |text| memmem::find_iter(text, MASK).count();
     count(after) > count(before)
 }
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use crate::values::Pattern;
-use crate::{MARKER, Piece, lines};
+use crate::{MASK, Piece, lines};
 
 static PUBLIC_BLOCK: Pattern = LazyLock::new(|| {
     let kind = "(?:(?:TRUSTED )?CERTIFICATE(?: REQUEST)?|(?:RSA )?PUBLIC KEY|(?:DH|EC) PARAMETERS|X509 CRL)";
@@ -23,7 +23,7 @@ pub(crate) fn pieces(text: &[u8]) -> Vec<Piece<'_>> {
             blank if blank.trim_ascii().is_empty() => {
                 pieces.extend(lines(blank).map(Piece::public))
             }
-            other => pieces.push(Piece::hidden(other, format!("# {MARKER}"))),
+            other => pieces.push(Piece::hidden(other, format!("# {MASK}"))),
         }
         done = block.end;
         pieces.extend(lines(text.get(block).unwrap_or_default()).map(Piece::public));

@@ -7,7 +7,7 @@ use memchr::memmem;
 use regex::bytes::{Captures, Regex};
 
 use crate::values::{self, Pattern, USER_INFO};
-use crate::{MARKER, Piece, lines, split_after_continued_line, without_line_end};
+use crate::{MASK, Piece, lines, split_after_continued_line, without_line_end};
 
 #[rustfmt::skip]
 const NAMES: &[&str] = &[
@@ -66,7 +66,7 @@ pub(crate) fn pieces(mut text: &[u8]) -> Vec<Piece<'_>> {
         match shown(&joined(real), head) {
             Some(shown) if shown == joined(real) => pieces.extend(lines(real).map(Piece::public)),
             Some(shown) => pieces.push(Piece::hidden(real, shown)),
-            None => pieces.push(Piece::hidden(real, format!("# {MARKER}"))),
+            None => pieces.push(Piece::hidden(real, format!("# {MASK}"))),
         }
         text = rest;
     }
@@ -82,7 +82,7 @@ fn shown(line: &[u8], secret_head: Option<&[u8]>) -> Option<Vec<u8>> {
     {
         line = [head, &stand_in_for(value)].concat();
     }
-    let line = USER_INFO.as_ref()?.replace_all(&line, format!("${{1}}${{2}}{MARKER}@").as_bytes());
+    let line = USER_INFO.as_ref()?.replace_all(&line, format!("${{1}}${{2}}{MASK}@").as_bytes());
     let inline = |found: &Captures<'_>| {
         let (_, [head, value]) = found.extract();
         if holds_no_secret(value) {
@@ -94,13 +94,13 @@ fn shown(line: &[u8], secret_head: Option<&[u8]>) -> Option<Vec<u8>> {
     let line = INLINE.as_ref()?.replace_all(&line, inline);
     let line = ELSEWHERE
         .as_ref()?
-        .replace_all(&line, format!("${{1}}${{3}}{MARKER}${{2}}${{4}}").as_bytes());
+        .replace_all(&line, format!("${{1}}${{3}}{MASK}${{2}}${{4}}").as_bytes());
     (!values::has_a_known_secret(&line)).then(|| line.into_owned())
 }
 
 fn stand_in_for(value: &[u8]) -> Vec<u8> {
     let quote = value.get(..1).filter(|first| matches!(first, [b'"' | b'\''])).unwrap_or_default();
-    [quote, MARKER.as_bytes(), quote].concat()
+    [quote, MASK.as_bytes(), quote].concat()
 }
 
 /// Whether the value is empty, a boolean, or only the name of a variable as in `${NPM_TOKEN}`.

@@ -4,7 +4,7 @@ const SECRET: &str = "hunter2xyzzy";
 
 fn shown(name: &str, real: &str) -> String {
     let text = mask(Path::new(name), real.as_bytes()).text();
-    String::from_utf8(text).unwrap().replace(MARKER, "M")
+    String::from_utf8(text).unwrap().replace(MASK, "M")
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_key_is_hidden_and_a_certificate_is_not() {
 #[test]
 fn an_edit_is_carried_over_unless_it_would_uncover_a_secret() {
     let merge = |name: &str, real: &str, edited: &str| {
-        let edited = edited.replace('M', MARKER);
+        let edited = edited.replace('M', MASK);
         let merged = mask(Path::new(name), real.as_bytes()).merge(edited.as_bytes());
         merged.map(|it| (String::from_utf8(it.text).unwrap(), it.loses_secrets))
     };

@@ -8,11 +8,14 @@ use bulkhead_audit_log::names::{HELD_FOR_REVIEW, MASKED};
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{Cause, Verdict};
 
+use crate::action::Action;
+
 const MAX_RESOURCE_BYTES: usize = 1024;
 const MAX_DENIAL_BYTES: usize = 4096;
 const CUT: &str = "...";
 const NEW_HOST: &str = "<new-host>";
-const NEW_HOST_WAIT: Duration = Duration::from_secs(30);
+const NEW_PUSH: &str = "<new-push>";
+const NO_PERMIT_WAIT: Duration = Duration::from_secs(30);
 
 /// How a rule is named in denials and in the log.
 #[derive(Debug, Clone, Default)]
@@ -115,11 +118,22 @@ impl PartialEq for Label {
 }
 
 impl Label {
-    /// Stands for a rule that asks the person at the terminal about a host which no rule permits.
-    pub fn new_host() -> Arc<Self> {
-        let description = Some("No rule permits this host yet.".into());
-        let mode = Mode::Ask(NEW_HOST_WAIT);
-        Arc::new(Self { id: NEW_HOST.into(), description, mode, ..Self::default() })
+    /// Stands for a rule that asks the person at the terminal about a host or a push which no rule permits. Nobody is
+    /// asked about any other action.
+    pub fn no_permit(action: Action) -> Option<Arc<Self>> {
+        let (id, what) = match action {
+            Action::NetConnect | Action::HttpRequest => (NEW_HOST, "host"),
+            Action::GitPush => (NEW_PUSH, "push"),
+            _ => return None,
+        };
+        let description = Some(format!("No rule permits this {what} yet."));
+        let mode = Mode::Ask(NO_PERMIT_WAIT);
+        Some(Arc::new(Self { id: id.into(), description, mode, ..Self::default() }))
+    }
+
+    /// Whether this is a [`Self::no_permit`].
+    pub fn is_no_permit(&self) -> bool {
+        self.is_new_host() || self.id == NEW_PUSH
     }
 
     pub fn is_new_host(&self) -> bool {
@@ -273,10 +287,11 @@ impl Decision {
             Self::Permitted(_) | Self::Exempt | Self::Waived { .. } => return None,
             Self::Forbidden(rules) => cite_all(rules),
             Self::Held { rules, state: Hold::Waiting(_), .. }
-                if rules.iter().all(|it| it.is_new_host()) =>
+                if rules.iter().all(|it| it.is_no_permit()) =>
             {
+                let what = if rules.iter().all(|it| it.is_new_host()) { "host" } else { "push" };
                 return Some(format!(
-                    "'{}' is a new host, and waits for the user to allow it.",
+                    "'{}' is a new {what}, and waits for the user to allow it.",
                     quoted(resource)
                 ));
             }

@@ -34,6 +34,22 @@ pub mod v1 {
         }
     }
 
+    impl GitReply {
+        pub fn success(output: impl Into<Vec<u8>>) -> Self {
+            Self { output: output.into(), status: Some(0), ..Self::default() }
+        }
+
+        pub fn failure(cause: impl std::fmt::Display) -> Self {
+            Self { status: Some(1), ..Self::notice(cause) }
+        }
+
+        /// A line of Bulkhead's own, which may hold an agent's text.
+        pub fn notice(sentence: impl std::fmt::Display) -> Self {
+            let message = format!("bulkhead: {}\n", crate::text::printable(&sentence.to_string()));
+            Self { message, ..Self::default() }
+        }
+    }
+
     impl std::hash::Hash for Ask {
         fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
             state.write(&prost::Message::encode_to_vec(self));
@@ -79,6 +95,11 @@ pub const UNMEASURED_BYTES: u64 = 1 << 40;
 pub const CONTEXT_WINDOW: u64 = 1 << 20;
 /// The most that they write in one reply. It stands for the limit of a request that states none.
 pub const LONGEST_OUTPUT: u64 = 128 << 10;
+
+/// Stands in for a secret in a masked file, and for the user's git log-ins.
+pub const MASK: &str = "masked-by-bulkhead";
+/// The hosts of GitHub's API, which `--gh` opens.
+pub const GH_HOSTS: [&str; 2] = ["api.github.com", "uploads.github.com"];
 
 /// The only variable of a service that runs without a box.
 pub const STANDALONE_VARIABLE: &str = "BULKHEAD_STANDALONE";

@@ -102,7 +102,7 @@ pub enum Mount {
     Granted,
     /// For a project's box, the folder in which this service meets those of the other runs.
     Siblings,
-    /// Another service's listener, to connect to.
+    /// A listener of another service or of the launcher, to connect to.
     Socket(&'static str),
     /// The resolver's settings and the system's root certificates.
     NamesAndRoots,
@@ -191,14 +191,16 @@ mod tests {
     fn no_name_role_action_or_socket_belongs_to_two_services() {
         assert_distinct(Service::ALL.iter().map(|service| service.name));
         assert_distinct(Service::checkpoints().map(|(_, checkpoint)| checkpoint.role));
-        assert_distinct(Service::checkpoints().flat_map(|(_, checkpoint)| checkpoint.actions));
+        let actions = Service::checkpoints().flat_map(|(_, checkpoint)| checkpoint.actions);
+        // The gateway and the git checkpoint each open connections.
+        assert_distinct(actions.filter(|action| **action != "net:connect"));
         assert_distinct(Service::ALL.iter().flat_map(|it| it.listeners).map(Listener::name));
     }
 
     #[test]
     fn each_mounted_socket_has_a_listener() {
-        let listeners: Vec<_> =
-            Service::ALL.iter().flat_map(|it| it.listeners).map(Listener::name).collect();
+        let listeners = Service::ALL.iter().flat_map(|it| it.listeners).map(Listener::name);
+        let listeners: Vec<_> = listeners.chain([git::ACCESS_SOCKET, git::LOGINS_SOCKET]).collect();
         for mount in Service::ALL.iter().flat_map(|service| service.mounts) {
             if let Mount::Socket(name) = mount {
                 assert!(listeners.contains(name), "nobody listens on {name}");

@@ -164,6 +164,7 @@ impl Approvals {
             }
         }
         let (wait, polled) = match ask.patience() {
+            Patience::None if rules.iter().any(|rule| rule.is_no_permit()) => return Some(Hold::Unapproved),
             Patience::Spent => return Some(Hold::Unapproved),
             Patience::Waits => {
                 (rules.iter().filter_map(|rule| rule.wait()).min().unwrap_or_default(), Some(now))
@@ -255,7 +256,7 @@ impl Approvals {
     }
 
     /// Has the waiting requests decided again when the policy changes. A reload also forgets the approvals, since a
-    /// rule of the same name may now say something else. Any other change can only have permitted a new host.
+    /// rule of the same name may now say something else. Any other change can only have added a permit.
     pub fn start_over(&self, is_reload: bool) {
         let (mut state, _) = self.lock_and_expire();
         if is_reload {
@@ -264,7 +265,7 @@ impl Approvals {
             state.questions.retain(|it| it.polled.is_some());
         }
         for question in state.questions.iter_mut().filter(|it| it.state == HoldState::Waiting) {
-            if is_reload || question.rules.iter().any(|rule| rule.is_new_host()) {
+            if is_reload || question.rules.iter().any(|rule| rule.is_no_permit()) {
                 question.state = HoldState::Released;
             }
         }

@@ -35,7 +35,7 @@ pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelErr
                 description: rule.description.as_deref().map(clip),
             })
             .collect(),
-        is_about_a_new_host: it.rules.iter().any(|rule| rule.is_new_host()),
+        lacks_a_permit: it.rules.iter().any(|rule| rule.is_no_permit()),
         earlier: (it.earlier.iter().cloned())
             .map(|event| questions::Earlier {
                 seconds_ago: event.seconds_ago + (now - it.asked).as_secs(),

@@ -263,7 +263,7 @@ impl RequestContext<'_> {
             evaluation.decision =
                 match approvals.consider(self.role, asked, subject, &rules, earlier) {
                     None => Decision::Waived { rules, is_exempt, by: Waiver::Approval },
-                    Some(Hold::Unapproved) if rules.iter().any(|it| it.is_new_host()) => {
+                    Some(Hold::Unapproved) if rules.iter().any(|it| it.is_no_permit()) => {
                         Decision::NoMatch
                     }
                     Some(state) => Decision::Held { rules, is_exempt, state },

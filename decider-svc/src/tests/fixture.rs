@@ -188,7 +188,7 @@ impl Fixture {
             },
         );
         let log = Arc::new(log.unwrap());
-        let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
+        let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp, Role::Git];
         let tools = Tools::new(folder.path().into());
         let warnings = policy.source().warnings(&policy.gap_warnings(&gaps));
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);

@@ -110,7 +110,7 @@ fn a_role_raises_only_its_own_actions_and_claims() {
             let claim =
                 Ask { id: format!("claim-{}", ask.id), needs_no_permit: true, ..ask.clone() };
             let permitted = fixture.decide(role, vec![claim])[0].permits();
-            assert_eq!(permitted, role == *owner && role == Role::Shell);
+            assert_eq!(permitted, role == *owner && [Role::Shell, Role::Egress].contains(&role));
         }
     }
 }

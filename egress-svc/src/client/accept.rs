@@ -88,6 +88,9 @@ pub async fn open_tunnel(
     let upstreams = peer.upstreams();
     let opaque_upstream = if peer.gateway.is_opaque_tunnel(&server) {
         Some(open_relay(peer, &decider, &server).await?)
+    } else if peer.gateway.has_a_git_remote(&server) {
+        // Only the request shows whether a permit on git admits it. Nothing is dialled before that.
+        None
     } else {
         upstreams.prepare(&decider, &server).await?;
         None

@@ -14,6 +14,7 @@ use sigv4::Signer;
 use subtle::ConstantTimeEq;
 
 use crate::BoxError;
+use crate::git::Login;
 use crate::refusal::HardDeny;
 use crate::scrub::Scrubber;
 use crate::target::Origin;
@@ -43,6 +44,8 @@ pub enum Credential {
     Placed(Arc<Placed>),
     /// An AWS key, with which the request is signed.
     Signed(Box<Signer>),
+    /// The token of the user's `gh`.
+    Gh(Login),
 }
 
 /// A secret that is sent as it is, in a header or in the query.
@@ -153,6 +156,10 @@ impl Credential {
             Self::Signed(signer) => {
                 signer.sign(head, std::time::SystemTime::now()).map_err(|_| InjectError::Signing)
             }
+            Self::Gh(login) => {
+                head.headers.extend(login.headers.clone());
+                Ok(())
+            }
         }
     }
 
@@ -160,6 +167,7 @@ impl Credential {
         match self {
             Self::Placed(placed) => placed.scrubber.clone(),
             Self::Signed(signer) => signer.scrubber(),
+            Self::Gh(login) => login.scrubber(),
         }
     }
 }

@@ -5,17 +5,16 @@ use std::io;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bulkhead_checkpoint::DEADLINE;
 use bulkhead_checkpoint::proto::mcp_exchange::Header;
 use bulkhead_checkpoint::proto::mcp_passage::Passage;
 use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply};
-use bulkhead_checkpoint::{DEADLINE, MAX_MESSAGE_BYTES};
 use bytes::BytesMut;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
 use http_body_util::BodyExt;
 use hyper::body::Frame;
-use prost::Message;
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -23,6 +22,7 @@ use tokio::time::timeout;
 use super::Exchange;
 use super::reply::ChannelBody;
 use crate::credential::Credential;
+use crate::framed::{receive, send};
 use crate::refusal::Refusal;
 use crate::upload::Upload;
 use crate::{BoxError, ReplyBody, limits};
@@ -74,7 +74,7 @@ impl Exchange<'_> {
         let asked = timeout(DEADLINE, ask(&self.gateway.mcp.socket, &exchange)).await;
         let mut stream = asked.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
         let forward = loop {
-            let received = timeout(2 * DEADLINE, receive(&mut stream)).await;
+            let received = timeout(2 * DEADLINE, receive::<McpPassage>(&mut stream)).await;
             let received = received.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
             match received.passage.ok_or_else(|| lost(&"its message is empty"))? {
                 Passage::Forward(forward) => break forward,
@@ -88,11 +88,8 @@ impl Exchange<'_> {
             {
                 return Err(self.enforce(hard_deny).await);
             }
-            if let Some(length) = head.headers.get_mut(CONTENT_LENGTH) {
-                *length = body.len().into();
-            }
             update_name_header(head, &body);
-            upload.replace(body);
+            upload.replace(head, body);
         }
         self.mcp_stream = Some(McpStream(stream));
         Ok(())
@@ -183,20 +180,4 @@ async fn ask(socket: &str, exchange: &McpExchange) -> io::Result<UnixStream> {
     })?;
     send(&mut stream, exchange).await?;
     Ok(stream)
-}
-
-async fn receive(stream: &mut UnixStream) -> io::Result<McpPassage> {
-    let length = stream.read_u32_le().await? as usize;
-    if length > MAX_MESSAGE_BYTES {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
-    let mut message = vec![0; length];
-    stream.read_exact(&mut message).await?;
-    Ok(McpPassage::decode(message.as_slice())?)
-}
-
-/// Sends a message in the framing of a `Channel`.
-async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
-    let length = (message.encoded_len() as u32).to_le_bytes();
-    stream.write_all(&[&length[..], &message.encode_to_vec()].concat()).await
 }

@@ -1,6 +1,7 @@
 //! Takes one request and its reply through these steps: normalise, decide, send, record, scrub.
 
 mod counting;
+mod git;
 mod inspect;
 mod mcp;
 mod normalise;
@@ -104,11 +105,17 @@ pub async fn forward(
         token_log: None,
     };
 
+    let is_plain = !misdirected && !had_dot_segment;
+    let mut git_request = if is_plain { exchange.git_request(&head)? } else { None };
+    let mut on_behalf = None;
+    if let Some(request) = git_request.take_if(|it| exchange.upgrade.is_none() && exchange.is_the_users(it)) {
+        on_behalf = exchange.take_over_git(&request, &mut head, &mut upload).await?;
+    }
     let route = upstreams.admit(&exchange.decider, &exchange.origin).await?;
     if misdirected {
         return Err(exchange.enforce(HardDeny::Authority).await);
     }
-    let mut credential = exchange.credential(&head, &mut upload).await?;
+    let mut credential = if on_behalf.is_none() { exchange.credential(&head, &mut upload).await? } else { None };
     if had_dot_segment {
         return Err(exchange.refuse_dot_segment(&head, credential.as_ref()).await);
     }
@@ -124,10 +131,21 @@ pub async fn forward(
             .ask_mcp_checkpoint(mcp_request, &mut head, &mut upload, credential.as_mut())
             .await?;
     }
+    if let Some(request) = git_request {
+        exchange.check_git(&request, &mut head, &mut upload).await?;
+    }
+    if credential.is_none() {
+        credential = exchange.gh_login(&head).await?.map(Credential::Gh);
+    }
     exchange.prepare_head(&mut head, &permitted, credential)?;
+    on_behalf.iter().for_each(|it| it.add_to(&mut head));
     let (permitted, response) =
         exchange.send(permitted, upstreams, &route, options, head, upload).await?;
-    exchange.reply(permitted, response).await
+    let response = exchange.reply(permitted, response).await?;
+    match on_behalf {
+        Some(on_behalf) => exchange.clean_git_reply(on_behalf, response).await,
+        None => Ok(response),
+    }
 }
 
 impl Exchange<'_> {

@@ -31,7 +31,7 @@ pub(super) struct ChannelBody(pub mpsc::Receiver<Piece>);
 
 impl Exchange<'_> {
     pub(super) async fn reply(
-        mut self,
+        &mut self,
         mut permitted: Permitted,
         response: Response<Incoming>,
     ) -> Result<Response<ReplyBody>, Refusal> {
@@ -63,14 +63,15 @@ impl Exchange<'_> {
         if let Some((client, server)) = sockets {
             websocket::add_upgrade_headers(&mut head.headers);
             let relay =
-                websocket::relay(client, server, self.meter, self.scrubbers.pop(), self.token_log);
+                websocket::relay(client, server, self.meter.clone(), self.scrubbers.pop(), self.token_log.take());
+            let decider = self.decider.clone();
             self.peer.spawn(async move {
                 if let Err(error) = relay.await {
                     tracing::debug!(%error, "a WebSocket ended");
                 }
                 // A failure is logged where it happens.
                 drop(finish(unreported).await);
-                drop(self.decider);
+                drop(decider);
             });
             return Ok(Response::from_parts(head, ReplyBody::default()));
         }

@@ -145,6 +145,7 @@ async fn without_a_decider_no_address_is_admitted() {
         guard: client.guard().unwrap(),
         traceparent: String::new(),
         notices: None,
+        needs_no_permit: false,
     };
     let server = Server { host: "api.test".into(), port: 443 };
     let admitted = admit(&decider, &server, Some([127, 0, 0, 1].into()), true).await;

@@ -81,7 +81,7 @@ impl Dialer {
         is_tls: bool,
     ) -> Result<Dialled, Refusal> {
         // A lookup carries the name to whoever runs its domain, so it too needs a permit.
-        check(decider, server, &[None]).await?;
+        drop(check(decider, server, &[None]).await?);
         let routes = self
             .routes(server, is_tls)
             .await
@@ -243,13 +243,19 @@ impl Dialer {
 /// Takes both decisions again for a socket that is already open, so that a rule holds for every
 /// request on it.
 pub(super) async fn recheck(decider: &Decider, route: &Route) -> Result<(), Refusal> {
-    check(decider, &route.server, &[None, route.ip()]).await
+    check(decider, &route.server, &[None, route.ip()]).await.map(drop)
+}
+
+/// Whether a rule permits connections to this name. It fails only for a forbid, and asks nobody about a new host.
+pub async fn is_permitted(decider: &Decider, server: &Server) -> Result<bool, Refusal> {
+    let decider = Decider { needs_no_permit: true, ..decider.clone() };
+    Ok(!check(&decider, server, &[None]).await?.is_exempt)
 }
 
 /// Decides a pooled socket as if it were being dialled, and records it as opened. So a rule that
 /// counts connections gets the same count whether or not the pool had one.
 pub(super) async fn decide_pooled(decider: &Decider, route: &Route) -> Result<(), Refusal> {
-    check(decider, &route.server, &[None]).await?;
+    drop(check(decider, &route.server, &[None]).await?);
     let permitted = admit(decider, &route.server, route.ip(), route.pinned).await?;
     permitted.finish(Ending::Completed).await.map_err(Refusal::unrecorded)
 }
@@ -269,13 +275,13 @@ pub async fn admit(
 }
 
 /// Takes decisions that open no socket, and so have no outcome.
-async fn check(decider: &Decider, server: &Server, ips: &[Option<IpAddr>]) -> Result<(), Refusal> {
+async fn check(decider: &Decider, server: &Server, ips: &[Option<IpAddr>]) -> Result<Permitted, Refusal> {
     let step = |ip: &Option<IpAddr>| Ask {
         intermediate: true,
         no_outcome: true,
         ..ask(connect_input(server, *ip))
     };
-    decide_connect(decider, ips.iter().map(step).collect()).await.map(drop)
+    decide_connect(decider, ips.iter().map(step).collect()).await
 }
 
 async fn decide_connect(decider: &Decider, asks: Vec<Ask>) -> Result<Permitted, Refusal> {

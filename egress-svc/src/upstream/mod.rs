@@ -16,7 +16,7 @@ pub use connection::{ConnectOptions, Connection};
 use dial::Dialled;
 #[cfg(test)]
 pub use dial::admit;
-pub use dial::{Dialer, Route, connect_input};
+pub use dial::{Dialer, Route, connect_input, is_permitted};
 use pool::Pool;
 use tokio::time::timeout;
 pub use trust::Trust;

@@ -1,9 +1,10 @@
-//! The one binary that runs inside workloads, as a sandbox's init or as an alias.
+//! The one binary that runs inside workloads: as a sandbox's init, as an alias, or for git.
 //!
 //! Init trusts the shell checkpoint and nothing else in its sandbox. An alias stands in for a program
 //! that runs in another sandbox; it runs with the rights of its caller, and nothing trusts it.
 
 pub mod client;
+mod git;
 mod init;
 mod limit_notices;
 mod limits;
@@ -36,6 +37,9 @@ pub fn main() -> ExitCode {
     let name = text::as_text(std::env::args_os().next().unwrap_or_default());
     if name == bulkhead_proto::INIT_NAME {
         return init::main();
+    }
+    if Path::new(&name).file_name() == Path::new(ALIAS_PATH).file_name() && name.starts_with('/') {
+        return git::main(&Path::new(&name).with_file_name(bulkhead_service_spec::git::SOCKET));
     }
     // Where the box has no root of its own, this program lies beside the socket.
     let beside =

@@ -20,23 +20,26 @@ const MAX_SUBMODULES: usize = 200;
 pub(crate) const SUBMODULE_DATA: &str = "submodule_data";
 /// A glob for the entries of a git folder that git changes in its ordinary work.
 const DATA_GLOB: &str = "{[A-Z]*,gc.*,index*,info,lfs,logs,next-index-*,objects,packed-refs*,rebase-*,refs,reftable,rr-cache,sequencer,shallow*,sharedindex*}";
-pub(crate) const IGNORE_FILE: &str = ".gitignore-bulkhead";
+const IGNORE_FILE: &str = ".gitignore-bulkhead";
 
-struct Setting {
-    is_local: bool,
-    file: PathBuf,
-    key: String,
-    value: String,
+/// One entry of the git config that holds in the project. Its value may be a secret.
+#[derive(Clone)]
+pub struct Setting {
+    /// It is the repository's, and not the user's or the system's.
+    pub is_local: bool,
+    pub file: PathBuf,
+    pub key: String,
+    pub value: String,
 }
 
-/// Returns the files for the box's home, and the paths whose content git runs.
+/// Returns the files for the box's home, with git's config first, and the paths whose content git runs.
 pub(crate) fn add_to_overlay(
     overlay: &mut PresetOverlay,
     trusted_paths: &TrustedPaths<'_>,
     config: &Config,
     data: &catalog::Git,
-) -> (Vec<(String, String)>, Vec<PathBuf>) {
-    let settings = settings(trusted_paths, &[]);
+    settings: &[Setting],
+) -> ([(String, String); 2], Vec<PathBuf>) {
     let last = |key: &str| settings.iter().rfind(|setting| setting.key == key);
     let mut run = Vec::new();
     // A repository of the whole home is for dotfiles, and is not this project's.
@@ -63,7 +66,7 @@ pub(crate) fn add_to_overlay(
             )),
         }
     }
-    run.extend(run_by(trusted_paths, &settings, top));
+    run.extend(run_by(trusted_paths, settings, top));
 
     let default_ignore = || {
         crate::host_files::variable("XDG_CONFIG_HOME")
@@ -86,8 +89,8 @@ pub(crate) fn add_to_overlay(
     if let Some(home) = overlay.env.get("HOME").filter(|_| config.slot != 1) {
         overlay.env.insert("GIT_CONFIG_GLOBAL".into(), format!("{home}/{config_file}"));
     }
-    let text = config_text(&settings, data, &ignore_file, config.diverts());
-    (vec![(config_file, text), (ignore_file, ignore)], run)
+    let text = config_text(settings, data, &ignore_file, config.diverts());
+    ([(config_file, text), (ignore_file, ignore)], run)
 }
 
 /// If `top` is a linked worktree: the top of the main one, or the repository itself if that is bare.
@@ -225,7 +228,7 @@ pub(crate) fn program(trusted_paths: &TrustedPaths<'_>) -> Option<PathBuf> {
 
 /// Asks git for the settings that it would use in the project, with their includes. `git
 /// config --list` runs no program that they name.
-fn settings(trusted_paths: &TrustedPaths<'_>, options: &[&OsStr]) -> Vec<Setting> {
+pub(crate) fn settings(trusted_paths: &TrustedPaths<'_>, options: &[&OsStr]) -> Vec<Setting> {
     let Some(git) = program(trusted_paths) else { return Vec::new() };
     // A wrapper script would find its helpers on PATH, which may lead into the project.
     let path = format!("{}:/usr/bin:/bin", as_text(git.parent().unwrap_or(&git)));
@@ -283,14 +286,15 @@ fn config_text(
         .map(|(key, value)| (key.as_str(), value.as_str()))
         .chain([("core.excludesfile", ignore.as_str())])
         .chain((!can_write_configs).then_some(("branch.autosetupmerge", "false")));
-    let line = |(key, value): (&str, &str)| {
-        let (section, name) = key.rsplit_once('.')?;
-        let section = section.split_once('.').map_or(section.into(), |(section, inner)| {
-            format!("{section} {}", quoting::git(inner))
-        });
-        Some(format!("[{section}]\n\t{name} = {}\n", quoting::git(value)))
-    };
     let heading =
         "# Each start of the box writes this file anew, from your own git config.\n".to_owned();
-    [heading].into_iter().chain(carried.chain(set).filter_map(line)).collect()
+    [heading].into_iter().chain(carried.chain(set).filter_map(config_entry)).collect()
+}
+
+pub(crate) fn config_entry((key, value): (&str, &str)) -> Option<String> {
+    let (section, name) = key.rsplit_once('.')?;
+    let section = section
+        .split_once('.')
+        .map_or(section.into(), |(section, inner)| format!("{section} {}", quoting::git(inner)));
+    Some(format!("[{section}]\n\t{name} = {}\n", quoting::git(value)))
 }

@@ -19,8 +19,9 @@ const PROMPT: &str = "PS1='(bulkhead) \\W\\$ '\n";
 
 pub(crate) struct Home {
     pub path: PathBuf,
-    /// The name and text of each file that is written at every start.
-    pub files: Vec<(String, String)>,
+    /// Each of these two is a file's name and its text.
+    pub git_config: (String, String),
+    pub git_ignore: (String, String),
     /// Pairs of a `site-packages` folder in this home and the operator's folder that it adds to
     /// Python's search path.
     pub user_packages: Vec<(PathBuf, PathBuf)>,
@@ -50,6 +51,7 @@ impl Home {
         &self,
         box_dir: &Path,
         variables: &BTreeMap<String, String>,
+        more_git_config: &str,
         is_alone: bool,
     ) -> Result<()> {
         let failed = |folder: &Path, error: io::Error| {
@@ -58,7 +60,7 @@ impl Home {
                 folder.display()
             )
         };
-        self.put().map_err(|error| failed(&self.path, error))?;
+        self.put(more_git_config).map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
         // A run that was killed may have left a renewal.
         self.exchange_login(box_dir)?;
@@ -82,11 +84,10 @@ impl Home {
         Folder::open(&self.path)?.enter(above)?.link_if_free(name, target)
     }
 
-    fn put(&self) -> io::Result<()> {
+    fn put(&self, more_git_config: &str) -> io::Result<()> {
         let home = Folder::open(&self.path)?;
-        for (name, text) in &self.files {
-            home.write(name, text)?;
-        }
+        home.write(&self.git_config.0, &format!("{}{more_git_config}", self.git_config.1))?;
+        home.write(&self.git_ignore.0, &self.git_ignore.1)?;
         home.write(".profile", PROFILE)?;
         if home.read(".bashrc").is_none() {
             home.write(".bashrc", PROMPT)?;

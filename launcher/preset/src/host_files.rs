@@ -2,6 +2,8 @@
 //! have left anything in a place where the box can write.
 
 use std::collections::VecDeque;
+use std::env::split_paths;
+use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -17,7 +19,7 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 pub(crate) const MAX_SEARCHED: usize = 500_000;
 
 /// Tells the paths that a box can write from those that only the operator can.
-pub(crate) struct TrustedPaths<'a> {
+pub struct TrustedPaths<'a> {
     pub host_env: &'a HostEnv,
     pub workspace: &'a Path,
     writable: Vec<PathBuf>,
@@ -59,6 +61,22 @@ impl<'a> TrustedPaths<'a> {
                 && !self.writable.iter().any(|place| place.starts_with(&real))
                 && !own.iter().any(|folder| real.starts_with(folder))
         })
+    }
+
+    /// The operator's variables, for a program that runs outside the box. Whatever leads to a place where the box can
+    /// write is left out, since the program might run what lies there.
+    pub fn variables(&self) -> Vec<(OsString, OsString)> {
+        let is_trusted = |path: &PathBuf| self.real_if_trusted(path).is_some();
+        let is_the_boxs = |path: PathBuf| self.is_writable(&path) || path.is_absolute() && path.exists() && !is_trusted(&path);
+        let trusted = |(name, value): (OsString, OsString)| {
+            if name == "PATH" {
+                Some((name, std::env::join_paths(split_paths(&value).filter(is_trusted)).ok()?))
+            } else {
+                let is_harmless = !split_paths(&value).any(is_the_boxs);
+                is_harmless.then_some((name, value))
+            }
+        };
+        std::env::vars_os().filter_map(trusted).collect()
     }
 
     pub fn read(&self, path: &Path) -> Option<String> {

@@ -39,9 +39,9 @@ pub use catalog::agent_utilities;
 use choice::Choice;
 pub use committed::{CommittedLabels, label_for_decider};
 pub use flags::Flags;
+pub use git::Setting as GitSetting;
 use home::{AgentFolder, Home};
-use host_files::TrustedPaths;
-pub use host_files::shown;
+pub use host_files::{TrustedPaths, shown};
 use overlay::PresetOverlay;
 pub use project::{KnownBox, Project, is_in_work_tree, make_folder, replace};
 pub use rules::Host;
@@ -79,6 +79,7 @@ pub struct Preset {
     pub model_hosts: Vec<Host>,
     /// If the agent cannot work, as when it has no key, the reason in one line.
     pub lack: Option<String>,
+    pub git_settings: Vec<GitSetting>,
     /// The added settings and rules, in the formats of `box.toml` and `policy.dw`.
     layer: Layer,
     home: Home,
@@ -110,16 +111,19 @@ impl Preset {
         Ok(())
     }
 
-    /// Fills the box's home. No other run may be starting, and with `is_alone` none is going.
+    /// Fills the box's home, with `git_settings` last in git's config. No other run may be starting, and with `is_alone`
+    /// none is going.
     pub fn fill_home(
         &self,
         config: &Config,
         placeholders: Vec<(String, String)>,
+        git_settings: &[(String, String)],
         is_alone: bool,
     ) -> Result<()> {
         let env = config.agent.iter().flat_map(|agent| agent.env.clone());
         let variables: BTreeMap<_, _> = placeholders.into_iter().chain(env).collect();
-        self.home.fill(&config.shared_dir, &variables, is_alone)
+        let entries = git_settings.iter().filter_map(|(key, value)| git::config_entry((key, value)));
+        self.home.fill(&config.shared_dir, &variables, &entries.collect::<String>(), is_alone)
     }
 
     /// Lets the box find a path below the operator's home as `~/…` too. It is only a convenience, and so cannot fail.
@@ -210,12 +214,7 @@ pub fn prepare(
     config.warnings.extend(warnings);
     config.warnings.extend(project::outdated_warning(&config, host_env));
     let secrets = masked::find(&config, host_env);
-    preset
-        .home
-        .files
-        .iter_mut()
-        .filter(|(name, _)| name.starts_with(git::IGNORE_FILE))
-        .for_each(|(_, text)| text.push_str(&secrets.ignore));
+    preset.home.git_ignore.1.push_str(&secrets.ignore);
     let mut frozen = Vec::new();
     if config.diverts() {
         preset.committed_secrets = secrets.tracked;
@@ -346,7 +345,9 @@ fn apply(
         &providers,
         is_chosen,
     )?;
-    let (files, git_runs) = git::add_to_overlay(&mut overlay, &trusted_paths, config, &tools.git);
+    let git_settings = git::settings(&trusted_paths, &[]);
+    let ([git_config, git_ignore], git_runs) =
+        git::add_to_overlay(&mut overlay, &trusted_paths, config, &tools.git, &git_settings);
     hooks::add_to_overlay(&mut overlay, &trusted_paths, config, &agents, git_runs);
     let agent_folder = state.as_ref().map(|state| AgentFolder {
         preset: agent.name.clone(),
@@ -377,11 +378,12 @@ fn apply(
         name: agent.name.clone(),
         model_hosts: models.hosts.into_iter().collect(),
         lack: if is_guess { None } else { models.lack },
+        git_settings,
         frozen: None,
         committed_secrets: Vec::new(),
         masked: secrets::files_in(&overlay.searched, &tools.git.ignore),
         layer: overlay.layer(origin)?,
-        home: Home { path: home, files, user_packages, agent: agent_folder },
+        home: Home { path: home, git_config, git_ignore, user_packages, agent: agent_folder },
     };
     Ok((preset, required, overlay.warnings))
 }

@@ -239,6 +239,15 @@ impl Repository {
         Ok(())
     }
 
+    /// The newest commits that are reachable from `tips` and not from `known`, as `cat-file --batch` prints them. All of
+    /// those are ids in hexadecimal.
+    pub fn commits(&self, git: &Path, tips: &[String], known: &str) -> Result<File, GitError> {
+        let range = tips.iter().cloned().chain([format!("^{known}")]);
+        let options = ["--max-count=100000", "--ignore-missing", "--stdin"];
+        let ids = self.run(git, "rev-list", &options, input(range)?)?;
+        self.run(git, "cat-file", &["--batch", "--buffer"], ids)
+    }
+
     /// The content that the index has for a path below the top. It fails if there is none.
     pub fn staged_content(&self, git: &Path, path: &Path) -> Result<File, GitError> {
         let path = path.to_str().ok_or(GitError::Failed("cat-file"))?;
@@ -302,7 +311,7 @@ fn input(lines: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<File> {
     file_with(text.as_bytes())
 }
 
-fn file_with(bytes: &[u8]) -> io::Result<File> {
+pub fn file_with(bytes: &[u8]) -> io::Result<File> {
     let mut file = tempfile::tempfile()?;
     file.write_all(bytes)?;
     file.rewind()?;

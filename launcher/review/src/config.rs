@@ -93,7 +93,10 @@ impl ConfigReview {
             self.added_remotes.insert((file.path.into(), (*name).into()));
             self.box_remotes.extend((!is_own).then(|| (*name).into()));
         }
-        Some(Safe { pinned })
+        let urls = |entries: &Entries| -> BTreeSet<String> {
+            entries.iter().filter(|(key, _)| key.ends_with(".url")).map(|(_, url)| url.clone()).collect()
+        };
+        Some(Safe { pinned, urls: &urls(after) - &urls(before) })
     }
 }
 

@@ -51,7 +51,7 @@ pub(crate) fn check(
             let pointer = places.resolve(admin, line, file.folder.parent()?)?;
             let is_a_pointer = places.git_file(&pointer).is_some_and(|it| it.names.is_empty());
             let pinned = vec![pointer.parent()?.into()];
-            (is_a_pointer && is_gone_or_moved(admin, places)).then_some(Safe { pinned })
+            (is_a_pointer && is_gone_or_moved(admin, places)).then_some(Safe { pinned, ..Safe::default() })
         }
         ([.., "rebase-merge", "strategy"], _) => {
             safe_if(line.is_none_or(|name| MERGE_STRATEGIES.contains(&name)))
@@ -112,7 +112,7 @@ fn check_pointer(file: &GitFile<'_>, target: &str, places: &Places) -> Option<Sa
     let is_reviewed = places
         .git_file(&resolved)
         .is_some_and(|it| is_a_git_folder(&it.names) && it.path != file.path);
-    is_reviewed.then(|| Safe { pinned: vec![resolved] })
+    is_reviewed.then(|| Safe { pinned: vec![resolved], ..Safe::default() })
 }
 
 /// Where the worktree that this folder describes has its `.git` file.

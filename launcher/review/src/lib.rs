@@ -4,11 +4,13 @@
 //! Runs in the launcher, with the operator's rights, on paths and content that an agent chose. It writes nothing in the
 //! project, and runs only git's plumbing. Whatever it does not recognise is not safe.
 
+mod box_urls;
 mod config;
 mod git_files;
 mod own_commits;
 mod places;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -16,10 +18,11 @@ use std::time::Duration;
 
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_preset::plumbing::Repository;
-use bulkhead_proto::v1::review_question::Change;
+use bulkhead_proto::v1::review_question::{Change, Content};
 use bulkhead_proto::v1::{ReviewAnswer, ReviewCall, ReviewQuestion};
 use bulkhead_proto::{Channel, ChannelError, text};
 
+pub use box_urls::BoxUrls;
 use config::ConfigReview;
 use own_commits::OwnCommits;
 use places::Places;
@@ -32,12 +35,15 @@ pub struct Reviewer {
     places: Places,
     own_commits: Option<OwnCommits>,
     configs: ConfigReview,
+    box_urls: BoxUrls,
 }
 
 /// A change that is safe, as long as none of these paths is a link, or has a link or a file on its way.
 #[derive(Default)]
 struct Safe {
     pinned: Vec<PathBuf>,
+    /// The URLs that it adds to a config.
+    urls: BTreeSet<String>,
 }
 
 impl Reviewer {
@@ -52,7 +58,14 @@ impl Reviewer {
         configs
             .box_remotes
             .extend(own_commits.iter().flat_map(|it| it.box_remotes.iter().cloned()));
-        Self { git, places: Places::of(config), own_commits, configs }
+        Self { git, places: Places::of(config), own_commits, configs, box_urls: BoxUrls::new(host_env) }
+    }
+
+    /// Whether the user has committed what this file holds now. It is known only of `.gitmodules` and of the files
+    /// that need review.
+    pub fn is_the_users(&self, path: &Path, content: &[u8]) -> bool {
+        let after = Some(Content { data: Some(content.into()), mode: 0o644 });
+        self.own_commits.as_ref().is_some_and(|it| it.has(path, &Change { after, ..Change::default() }))
     }
 
     /// Returns once the channel is closed.
@@ -97,7 +110,8 @@ impl Reviewer {
             });
             let noted =
                 self.own_commits.as_mut().map(|it| it.note_box_remotes(&self.configs.box_remotes));
-            return safe.filter(|_| noted.is_none_or(|noted| noted.is_ok()));
+            let is_noted = noted.is_none_or(|noted| noted.is_ok());
+            return safe.filter(|safe| is_noted && self.box_urls.note(path, &safe.urls).is_ok());
         }
         self.own_commits.as_ref()?.has(path, change).then(Safe::default)
     }

@@ -275,6 +275,7 @@ fn has_blob(file: &Path, id: &str) -> bool {
 }
 
 /// The patterns of the labels that a `@review` rule names. A label after its first `unless` is an exception.
+/// `.gitmodules` is among them, since it names remotes.
 fn reviewed_patterns(config: &Config) -> Vec<String> {
     let policy = config.rules();
     let rules = policy
@@ -291,6 +292,7 @@ fn reviewed_patterns(config: &Config) -> Vec<String> {
         .iter()
         .filter(|label| is_named(&label.name))
         .flat_map(|label| label.patterns.clone())
+        .chain(["/**/.gitmodules".into()])
         .collect()
 }
 

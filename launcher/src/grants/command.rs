@@ -34,9 +34,18 @@ pub(crate) struct Flags {
     /// Pass this variable in, with its real value
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     env: Vec<String>,
-    /// Relay any TCP to this server unread, as for SSH or a database
+    /// Relay any TCP to this server unread, as for a database
     #[arg(long, value_name = "HOST:PORT")]
     tunnel: Vec<String>,
+    /// Let git create and update these branches on your remotes, as in 'agent/*'
+    #[arg(long, value_name = "PATTERN")]
+    push: Vec<String>,
+    /// Let git reach this remote too with your credentials
+    #[arg(long, value_name = "URL")]
+    remote: Vec<String>,
+    /// Let gh use your log-in, for all that it can do on github.com
+    #[arg(long)]
+    gh: bool,
 }
 
 #[derive(Args)]
@@ -84,17 +93,19 @@ pub(crate) struct Scope<'a> {
 
 impl Flags {
     pub fn grants(&self, host_env: &HostEnv) -> Result<Vec<Grant>> {
-        let Self { read, write, host_port, env, tunnel } = self;
+        let Self { read, write, host_port, env, tunnel, push, remote, gh } = self;
         let flags = [
             ("--read", read),
             ("--write", write),
             ("--host-port", host_port),
             ("--env", env),
             ("--tunnel", tunnel),
+            ("--push", push),
+            ("--remote", remote),
         ];
         let pairs =
             flags.into_iter().flat_map(|(flag, values)| values.iter().map(move |it| [flag, it]));
-        pairs.map(|words| Grant::parse(&words, host_env)).collect()
+        pairs.map(|words| Grant::parse(&words, host_env)).chain(gh.then_some(Ok(Grant::Gh))).collect()
     }
 }
 
@@ -123,7 +134,7 @@ pub(crate) fn allow(Allow { named, time, list }: &Allow) -> Result<ExitCode> {
         return print_list(&host_env);
     }
     if grants.is_empty() {
-        return Err("there is nothing to allow\n  fix: name a host, or pass --read, --write, --host-port, --env or --list".into());
+        return Err("there is nothing to allow\n  fix: name a host, or pass --read, --write, --host-port, --env, --push or --list".into());
     }
     if let Some(word) = named.hosts.iter().find(|word| host_env.cwd.join(word).exists()) {
         let fix = format!("pass --read or --write; for a host of that name, write https://{word}");
@@ -137,6 +148,7 @@ pub(crate) fn allow(Allow { named, time, list }: &Allow) -> Result<ExitCode> {
         format!("bulkhead: allowed {} {}{limit}", grant.typed(&host_env), scope.name())
     };
     output::print(&grants.iter().map(said).collect::<Vec<_>>());
+    print_caveats(&grants);
     let mut request = ApplyGrants::default();
     for grant in grants {
         if let Grant::Variable(name) = grant {
@@ -265,6 +277,10 @@ impl<'a> Scope<'a> {
         self.checkout()
             .map_or("everywhere".into(), |it| format!("in {}", shown(&it.main, self.host_env)))
     }
+}
+
+pub(crate) fn print_caveats(grants: &[Grant]) {
+    output::print(&Vec::from_iter(grants.iter().filter_map(Grant::caveat).map(|it| format!("bulkhead: {it}"))));
 }
 
 /// Checks a grant that the operator has just typed. `earlier` has those that hold already.

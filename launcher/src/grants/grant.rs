@@ -2,14 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use bulkhead_canonical::GitUrl;
 use bulkhead_config::{HostEnv, literal};
 use bulkhead_preset::{Host, shown};
+use bulkhead_proto::GH_HOSTS;
 use bulkhead_proto::address::is_closed;
 
 use crate::Result;
 
 const NETWORK: &str = r#"[Box::Action::"net:connect", Box::Action::"http:request"]"#;
 const CONNECT: &str = r#"[Box::Action::"net:connect"]"#;
+const FETCH: &str = r#"[Box::Action::"git:fetch"]"#;
+const PUSH: &str = r#"[Box::Action::"git:fetch", Box::Action::"git:push"]"#;
 const READ: &str = r#"[Box::Action::"fs:read"]"#;
 const WRITE: &str = r#"[Box::Action::"fs:read", Box::Action::"fs:write", Box::Action::"fs:move", Box::Action::"fs:delete"]"#;
 
@@ -26,6 +30,11 @@ pub(crate) enum Grant {
     Write(PathBuf),
     HostPort(u16),
     Variable(String),
+    /// Creating and updating the branches, or the refs, that this pattern matches.
+    Push(String),
+    /// A URL with no password, which is then taken as one of the user's remotes.
+    Remote(String),
+    Gh,
 }
 
 impl Grant {
@@ -45,6 +54,13 @@ impl Grant {
                     .ok_or("a port is a number from 1 to 65535")?,
             ),
             ["--env", name] => Self::Variable(variable(name)?),
+            ["--push", pattern] => Self::Push(ref_pattern(pattern)?),
+            ["--remote", url] => Self::Remote(
+                GitUrl::parse(url)
+                    .ok_or("write a remote as https://example.com/me/app.git or git@example.com:me/app.git")?
+                    .to_string(),
+            ),
+            ["--gh"] => Self::Gh,
             ["--tunnel", text] => {
                 match host(text)? {
                     host if host.has_a_port() && ![80, 443].contains(&host.port()) => {
@@ -75,6 +91,9 @@ impl Grant {
             Self::Write(path) => ("--write", shown(path, host_env)),
             Self::HostPort(port) => ("--host-port", port.to_string()),
             Self::Variable(name) => ("--env", name.clone()),
+            Self::Push(pattern) => ("--push", pattern.clone()),
+            Self::Remote(url) => ("--remote", url.clone()),
+            Self::Gh => return vec!["--gh".into()],
         };
         vec![flag.into(), value]
     }
@@ -93,6 +112,18 @@ impl Grant {
             Self::Read(path) | Self::Write(path) => Some(path),
             _ => None,
         }
+    }
+
+    pub fn remote(&self) -> Option<GitUrl> {
+        if let Self::Remote(url) = self { GitUrl::parse(url) } else { None }
+    }
+
+    /// What the operator may not expect it to cover.
+    pub fn caveat(&self) -> Option<&'static str> {
+        (*self == Self::Gh).then_some(
+            "--gh lets the box do on github.com all that your gh log-in can, in every repository. That includes merging \
+             and moving branches through the API, which no rule on git:push sees.",
+        )
     }
 
     pub fn with_path(self, change: impl FnOnce(&Path) -> PathBuf) -> Self {
@@ -157,6 +188,20 @@ impl Grant {
                 let actions = if matches!(self, Self::Read(_)) { READ } else { WRITE };
                 (actions, format!("when {{ context.input.path == \"{exact}\"{below} }}"))
             }
+            Self::Push(pattern) => {
+                let prefix = if pattern.starts_with("refs/") { "" } else { "refs/heads/" };
+                let condition = format!(
+                    "context.input.ref like \"{prefix}{}\" && [\"create\", \"update\"].contains(context.input.operation)",
+                    escaped(pattern)
+                );
+                (PUSH, format!("when {{ action == Box::Action::\"git:fetch\" || {condition} }}"))
+            }
+            Self::Remote(_) => {
+                let Some(GitUrl { host, repository, .. }) = self.remote() else { return String::new() };
+                let repository = escaped(&repository);
+                (FETCH, format!("when {{ context.input.host == \"{host}\" && context.input.repository == \"{repository}\" }}"))
+            }
+            Self::Gh => (NETWORK, format!("when {{ context.input.port == 443 && {GH_HOSTS:?}.contains(context.input.host) }}")),
             Self::Variable(_) => return String::new(),
         };
         let id = escaped(&self.words(host_env).join(" "));
@@ -203,6 +248,14 @@ fn host(text: &str) -> Result<Host> {
     Ok(host)
 }
 
+fn ref_pattern(text: &str) -> Result<String> {
+    let is_in_no_ref = |c: char| c.is_control() || " ~^:?[\\".contains(c);
+    if text.is_empty() || text.starts_with(['-', '+', '/']) || text.contains(is_in_no_ref) {
+        return Err("--push takes a branch or a pattern, such as main, 'agent/*' or 'refs/tags/v*'".into());
+    }
+    Ok(text.into())
+}
+
 fn variable(name: &str) -> Result<String> {
     if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
         return Err(
@@ -227,7 +280,9 @@ mod tests {
     #[test]
     fn whatever_is_accepted_is_read_back_and_is_one_rule() {
         let host_env = HostEnv::from_environment().unwrap();
-        let flags: [&[&str]; 7] = [
+        let flags: [&[&str]; 9] = [
+            &["--push"],
+            &["--remote"],
             &[],
             &["--read"],
             &["--write"],

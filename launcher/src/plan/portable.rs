@@ -6,7 +6,7 @@ use bulkhead_config::{Executable, Grant, List, Process};
 use bulkhead_proto::text::bytes;
 use bulkhead_proto::v1::{Portable, portable};
 use bulkhead_sandbox::{Access, Backend, MEMBER, Sandbox};
-use bulkhead_service_spec::{files, shell};
+use bulkhead_service_spec::{files, git, shell};
 
 use super::access::{AGENT, Kind, SHELL};
 use super::setups::all;
@@ -50,7 +50,8 @@ impl Plan<'_> {
                     .for_each(|(_, socket)| context.show(sandbox, socket, Access::Connect));
                 sandbox.hidden.extend(caller.governed.iter().cloned());
             }
-            Kind::Tool | Kind::Programs => {}
+            Kind::Programs => context.show(sandbox, git::SOCKET, Access::Connect),
+            Kind::Tool => {}
         }
     }
 

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{BoxDir, Config, Field, Grant, List, PROJECTS, Process, SecretSource};
 use bulkhead_proto::text::{as_text, bytes};
 use bulkhead_proto::v1::{
-    DeciderSetup, EgressSetup, FilesSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
+    DeciderSetup, EgressSetup, FilesSetup, GitSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
     egress_setup, files_setup, mcp_setup, shell_setup,
 };
 use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
-use bulkhead_service_spec::{Service, files, mcp, python, shell};
+use bulkhead_service_spec::{Service, files, git, mcp, python, shell};
 
 use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
@@ -117,6 +117,7 @@ pub(crate) fn egress_setup(
         config.fields.iter().cloned().map(|Field { name, destinations, json, form, scale }| {
             egress_setup::Field { name, destinations, json, form, scale }
         });
+    let granted_file = granted_file_of(context, Service::EGRESS);
     EgressSetup {
         fields: fields.collect(),
         targets: targets.collect(),
@@ -135,7 +136,22 @@ pub(crate) fn egress_setup(
             .map(|(name, destinations)| egress_setup::McpServer { name, destinations })
             .collect(),
         mcp_socket: context.inside(mcp::HTTP_SOCKET),
-        granted_file: granted_file_of(context, Service::EGRESS),
+        // A gateway that runs alone has no git checkpoint to ask, and so refuses what a rule on git could forbid.
+        git_socket: if context.run.is_some() || config.rules().contains("\"git:push\"") {
+            context.inside(git::HTTP_SOCKET)
+        } else {
+            String::new()
+        },
+        git_logins_socket: if granted_file.is_empty() { String::new() } else { context.inside(git::LOGINS_SOCKET) },
+        granted_file,
+    }
+}
+
+pub(crate) fn git_setup(context: &LaunchContext<'_>) -> GitSetup {
+    GitSetup {
+        spool_folder: as_text(context.config.box_dir.join(git::SPOOL_FOLDER)),
+        access_socket: context.inside(git::ACCESS_SOCKET),
+        timeout_ms: crate::git::helper_timeout().as_millis() as u64,
     }
 }
 

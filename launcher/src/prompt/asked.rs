@@ -14,6 +14,7 @@ use crate::questions::{self, Choice};
 
 /// The terminal waits for the decider, so this is short.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(1);
+const PUSH: &str = "git:push";
 /// The longest approval that the decider takes.
 const A_RUN: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -28,7 +29,7 @@ pub(super) enum Answer {
 #[derive(Clone)]
 pub(super) struct Asked {
     pub question: Question,
-    /// What would permit a new host. A rule that asks is a forbid, which no grant lifts.
+    /// What would permit a new host or a push. A rule that asks is a forbid, which no grant lifts.
     grant: Option<Grant>,
     can_remember: bool,
 }
@@ -37,7 +38,10 @@ impl Asked {
     /// `None` for a host that no grant could name.
     pub fn new(question: Question, is_a_project: bool, host_env: &HostEnv) -> Option<Self> {
         let mut grant = None;
-        if question.is_about_a_new_host {
+        if question.lacks_a_permit && question.action == PUSH {
+            let pattern = bulkhead_audit_log::push_pattern(&question.resource);
+            grant = pattern.and_then(|it| Grant::parse(&["--push", it], host_env).ok());
+        } else if question.lacks_a_permit {
             let resource = question.resource.as_str();
             let host =
                 resource.strip_suffix(":443").or(resource.strip_suffix(":80")).unwrap_or(resource);
@@ -50,6 +54,7 @@ impl Asked {
 
     pub fn wish(&self) -> String {
         match self.grant {
+            _ if self.question.action == PUSH => format!("push to {}", self.question.resource),
             Some(_) => format!("reach {}", self.question.resource),
             None => self.question.request.clone(),
         }
@@ -62,8 +67,9 @@ impl Asked {
             format!("  {}", self.wish()),
             String::new(),
         ];
-        if self.grant.is_some() {
-            lines.push("No rule permits this host.".into());
+        if self.question.lacks_a_permit {
+            let what = if self.question.action == PUSH { "push" } else { "host" };
+            lines.push(format!("No rule permits this {what}."));
         } else {
             lines.extend(self.question.rules.iter().map(|rule| {
                 format!(
@@ -100,7 +106,7 @@ impl Asked {
             (Answer::ThisRun | Answer::Always, None) => return choose(Choice::Timed(A_RUN)),
             (Answer::No, Some(_)) => {
                 let same =
-                    |it: &Question| it.is_about_a_new_host && it.resource == self.question.resource;
+                    |it: &Question| it.lacks_a_permit && it.resource == self.question.resource;
                 let mut same = questions::list(box_dir, TIMEOUT)?.into_iter().filter(same);
                 return same
                     .try_for_each(|it| questions::answer(box_dir, &it.id, Choice::Deny, TIMEOUT));

@@ -140,6 +140,8 @@ fn subject(denial: &Decision) -> String {
         (_, Some(method)) => method,
         ("net:connect", _) => "connect to",
         ("shell:exec" | "shell:spawn" | "python:run", _) => "run",
+        ("git:fetch", _) => "fetch from",
+        ("git:push", _) => "push to",
         ("mcp:call", _) => "call",
         (action, _) if Service::checkpoints().any(|(_, it)| it.actions.contains(&action)) => {
             action.strip_prefix("fs:").unwrap_or(action)
@@ -193,7 +195,7 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
     let host = authority.and_then(|text| text.parse::<Host>().ok());
     match (denial.cause.as_str(), host) {
         (_, Some(host)) if denial.rule == "enforcement:tunnel" => Some(format!(
-            "list {host} under `[network] tunnels` in the config; for git, use an https remote"
+            "list {host} under `[network] tunnels` in the config"
         )),
         ("no_match", Some(host)) if is_closed(host.name()) => None,
         ("no_match", Some(host)) => Some(format!("--allow-host {host}")),

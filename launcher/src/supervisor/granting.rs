@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use bulkhead_config::Config;
 use bulkhead_preset::{label_for_decider, shown};
 use bulkhead_proto::v1::{ApplyGrants, Granted, HostPortConnection, ReloadPolicy, Started, setup};
-use bulkhead_proto::{Channel, VERSION};
+use bulkhead_proto::{Channel, MASK, VERSION};
 use bulkhead_sandbox::Enclosure;
 use bulkhead_service_spec::Service;
 use bulkhead_service_spec::decider::RELOAD_SOCKET;
@@ -26,6 +26,7 @@ use crate::paths::{GRANTS_SOCKET, granted_file};
 use crate::plan::{Plan, services};
 use crate::{Result, changes};
 
+const GH_VARIABLE: &str = "GH_TOKEN";
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How soon an expiry is tried again, if the decider could not be told.
 const RETRY: Duration = Duration::from_secs(1);
@@ -252,7 +253,7 @@ impl Granting {
         self.ports.retain(|it| wanted.grants.contains(&Grant::HostPort(it.port)));
         let mut warnings = wanted.warnings.clone();
         let mut for_shell = Granted::default();
-        let mut for_gateway = Granted::default();
+        let mut for_gateway = Granted { git_remotes: context.git_remotes.clone(), ..Granted::default() };
         for grant in &wanted.grants {
             let provided = match grant {
                 Grant::HostPort(port) => self.listen(*port, enclosure, plan),
@@ -260,7 +261,14 @@ impl Granting {
                 Grant::Tunnel(host) => {
                     self.tunnel(host.to_string()).map(|it| for_gateway.tunnels.push(it))
                 }
-                Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) => Ok(()),
+                Grant::Remote(_) => self.check_is_own(Service::EGRESS).map(|()| {
+                    for_gateway.git_remotes.extend(grant.remote().map(|url| url.https_key()));
+                }),
+                Grant::Gh => self.gh_variable().map(|variable| {
+                    for_shell.variables.push(variable);
+                    for_gateway.gh = true;
+                }),
+                Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) | Grant::Push(_) => Ok(()),
             };
             if let Err(error) = provided {
                 let grant = grant.typed(context.operator);
@@ -318,6 +326,15 @@ impl Granting {
         }
         let value = self.values.get(name).cloned().or_else(|| std::env::var(name).ok());
         Ok(format!("{name}={}", value.ok_or("that variable is not set")?).into())
+    }
+
+    fn gh_variable(&self) -> Result<Vec<u8>> {
+        self.check_is_own(Service::SHELL)?;
+        self.check_is_own(Service::EGRESS)?;
+        if self.config.routes.iter().any(|route| route.variable == GH_VARIABLE) {
+            return Err(format!("the config has a credential of its own in {GH_VARIABLE}").into());
+        }
+        Ok(format!("{GH_VARIABLE}={MASK}").into())
     }
 
     fn tunnel(&self, server: String) -> Result<String> {

@@ -128,7 +128,7 @@ fn serve(
     enforcer: &mut LimitEnforcer,
     (launcher, operator): (&Channel, OperatorStreams),
 ) -> Result<Ending> {
-    let start::Running { mut plan, mut granting, mut report, checkpoint } =
+    let start::Running { mut plan, mut granting, mut report, checkpoint, git_listeners } =
         start::start(enclosure, context, box_dir, children, launcher)?;
     *enforcer = LimitEnforcer::start(mechanisms, enclosure, plan.networks.identities.len())?;
     let limits = &context.config.limits;
@@ -137,8 +137,9 @@ fn serve(
     let mut workloads = workloads::Workloads::new(enclosure, &plan, enforcer, context.with_agent)?;
     let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
     status.set_nonblocking(true)?;
-    launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &[checkpoint.as_fd()])?;
-    drop(checkpoint);
+    let handed: Vec<_> = [checkpoint.as_fd()].into_iter().chain(git_listeners.iter().map(AsFd::as_fd)).collect();
+    launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &handed)?;
+    drop((checkpoint, git_listeners));
     let fixed: Vec<_> =
         [launcher.as_fd(), status.as_fd()].into_iter().chain(enforcer.alarm()).collect();
     // A helper that is finishing still needs every service, and perhaps a new sandbox.

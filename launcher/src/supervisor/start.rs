@@ -8,7 +8,7 @@ use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_proto::Channel;
 use bulkhead_proto::v1::{EgressSetup, Started, egress_setup, setup};
 use bulkhead_sandbox::{Enclosure, Listeners, Ports};
-use bulkhead_service_spec::{Listener, Service, egress, files, shell};
+use bulkhead_service_spec::{Listener, Service, egress, files, git, shell};
 
 use super::children::{Children, NewService};
 use super::granting::Granting;
@@ -29,6 +29,8 @@ pub(super) struct Running<'a> {
     pub report: Vec<String>,
     /// The operator's connection to the shell checkpoint.
     pub checkpoint: UnixStream,
+    /// The launcher accepts on these.
+    pub git_listeners: Vec<OwnedFd>,
 }
 
 pub(super) fn start<'a>(
@@ -41,6 +43,7 @@ pub(super) fn start<'a>(
     let run = context.run.as_ref().ok_or("a box needs a run")?;
     let run_id = run.id();
     prepare_dirs::runtime_dir(context)?;
+    let git_listeners = listen([git::ACCESS_SOCKET, git::LOGINS_SOCKET])?;
     let mut system = System::inspect(context.host.backend);
     let setup = setup::Service::Decider(plan::decider_setup(context, box_dir, run_id));
     let mut decider = from_spec(context, &system, Service::DECIDER, Some(setup))?;
@@ -48,6 +51,7 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, decider)?;
     for (service, _) in Service::checkpoints().filter(|(it, _)| !AFTER_THE_POLICY.contains(it)) {
         let setup = match service {
+            Service::GIT => Some(setup::Service::Git(plan::git_setup(context))),
             Service::MCP => Some(setup::Service::Mcp(plan::mcp_setup(context.config))),
             Service::PYTHON => Some(setup::Service::Python(plan::python_setup(context))),
             _ => None,
@@ -159,7 +163,8 @@ pub(super) fn start<'a>(
     let (granting, warnings) = Granting::start(enclosure, &plan)?;
     plan.warnings.extend(warnings);
     let report = report::compose(context, box_dir, &policy, &plan);
-    Ok(Running { plan, granting, report, checkpoint: UnixStream::connect(shell::OPERATOR_SOCKET)? })
+    let checkpoint = UnixStream::connect(shell::OPERATOR_SOCKET)?;
+    Ok(Running { plan, granting, report, checkpoint, git_listeners })
 }
 
 /// A service with the sandbox and the listeners of its spec.

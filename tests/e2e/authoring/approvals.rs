@@ -3,7 +3,7 @@
 
 use rustix::process::Signal;
 
-use super::{AWKWARD, example};
+use super::{AWKWARD};
 use crate::harness::{
     BASH_AGENT, NO_DELETES, Running, SECRET, Sink, TestBox, eventually, processes,
 };
@@ -22,7 +22,7 @@ fn start(test_box: &TestBox, script: &str) -> Running {
 
 #[test]
 fn a_push_is_held_and_goes_through_once_when_approved_and_is_refused_when_unanswered() {
-    let test_box = repository(example("ask-before-push"));
+    let test_box = repository(super::ASK_BEFORE_PUSH);
     let arrived = || test_box.outside("git -C ../remote log -1 --format=%s main").stdout;
     let push =
         |name: &str| format!("git commit -q --allow-empty -m {name}; git push -q; echo \"[$?]\"");
@@ -184,7 +184,7 @@ fn a_question_goes_with_its_caller_and_a_restarted_decider_refuses_what_waits() 
 
 #[test]
 fn a_timed_approval_of_a_push_admits_that_push_and_no_other() {
-    let test_box = repository(example("ask-before-push"));
+    let test_box = repository(super::ASK_BEFORE_PUSH);
     test_box.outside("git branch x && git push -q origin main:release").ok();
     let mut running = start(
         &test_box,

@@ -32,7 +32,7 @@ fn it_names_the_read_that_closed_the_network_also_in_a_later_run() {
 
 #[test]
 fn it_names_the_git_add_that_blocked_the_push() {
-    let test_box = repository(example("tests-before-push"));
+    let test_box = repository(super::TESTS_BEFORE_PUSH);
     test_box.shell("git push").exits(126);
     test_box
         .policy_tool("explain", &[])

@@ -1,6 +1,6 @@
 //! `bulkhead policy learn` turns a shadow run into a policy that permits that work and little else.
 
-use super::{awkward_name, example};
+use super::{awkward_name};
 use crate::harness::{BASH_AGENT, EXEC, NO_ENV, READ, SECRET, Sink, TestBox};
 
 const WORK: &str = "set -e; curl -s deps.test/tide.h >src/tide.h; sed -i s/Tides/Waves/ README.md; make -s; make -s test
@@ -62,7 +62,7 @@ fn what_a_forbid_refuses_is_not_learned_and_an_agents_names_stay_text() {
         "// Stays.",
         NO_ENV,
         capped,
-        example("ask-before-push"),
+        super::ASK_BEFORE_PUSH,
     ]);
     test_box
         .shadow(&format!(

@@ -12,6 +12,9 @@ use serde_json::Value;
 
 use crate::harness::{Output, Running, TestBox, binary, eventually, is_portable};
 
+const ASK_BEFORE_PUSH: &str = include_str!("../../fixtures/policies/ask-before-push.dw");
+pub const TESTS_BEFORE_PUSH: &str = include_str!("../../fixtures/policies/tests-before-push.dw");
+
 /// Text that would close a string, a rule and a line if it were not escaped, and has terminal
 /// escapes.
 const AWKWARD: &str = "a\" }; permit (principal, action, resource); //\\ *\n\u{1b}[2J\u{202e}é";
@@ -78,12 +81,6 @@ fn example(path: &str) -> &'static str {
     macro_rules! recipes {
         ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../examples/recipes/", $name, ".dw")))),*] };
     }
-    let all = recipes!(
-        "ask-before-push",
-        "offline-after-sensitive",
-        "spending-cap",
-        "tests-before-push",
-        "write-budget"
-    );
+    let all = recipes!("offline-after-sensitive", "spending-cap", "write-budget");
     all.into_iter().find(|(name, _)| *name == path).unwrap().1
 }

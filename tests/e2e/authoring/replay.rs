@@ -2,7 +2,6 @@
 
 use serde_json::Value;
 
-use super::example;
 use crate::harness::{NO_DELETES, Running, TestBox};
 use crate::recipes::repository;
 
@@ -45,7 +44,7 @@ fn it_lists_the_verdicts_that_would_change_and_no_others() {
 fn a_new_rule_on_a_status_is_exact_after_a_shadow_run_and_warns_after_another() {
     const WORK: &str = "git push -q; make test; git push -q; git add .; git push -q";
     let test_box = repository("");
-    test_box.write("new.dw", &(test_box.read("policy.dw") + example("tests-before-push")));
+    test_box.write("new.dw", &(test_box.read("policy.dw") + super::TESTS_BEFORE_PUSH));
     test_box.shadow(WORK).ok();
     let output = test_box.policy_tool("replay", &["--policy", "new.dw"]);
     output.prints("becomes deny (push_needs_tests): 2 operations").never_shows("warning");

@@ -90,6 +90,23 @@ fn a_rule_stops_the_push_and_leaves_the_clone() {
 }
 
 #[test]
+fn a_forbid_on_git_push_stops_a_push_that_the_gateway_permits() {
+    let not_main = r#"@id("not_main") forbid (principal, action == Box::Action::"git:push", resource)
+        when { context.input.repository == "tides" && context.input.ref == "refs/heads/main" };"#;
+    // It names no action, and does not fit the fields of git's.
+    let unscoped = r#"forbid (principal, action, resource) when { context.input has host && context.input.port == 1 };"#;
+    let (test_box, server) = https_box(CREDENTIAL);
+    permit(&test_box, &[not_main, unscoped]);
+    let output = test_box.shell(&clone_and_push("https://git.test/tides.git"));
+    output.exits(1).says("[remote rejected] main -> main").says("[policy: not_main]");
+    assert_eq!(commits(&test_box), "First\n");
+    // Git's empty request, with which it tries its log-in before a large push.
+    assert_eq!(server.header("content-length").last().unwrap(), "4");
+    test_box.shell("git -C work push -q origin main:other").ok();
+    test_box.outside("git -C ../servers/tides.git rev-parse other").ok();
+}
+
+#[test]
 fn the_example_gives_the_login_to_git_alone_and_a_push_needs_the_tests() {
     let (test_box, server) = https_box("");
     let here = |text: &str| {
@@ -118,7 +135,7 @@ fn the_example_gives_the_login_to_git_alone_and_a_push_needs_the_tests() {
 }
 
 /// In namespaces of its own, sshd is an ordinary user named `git`, and knows none of the host's accounts.
-const SSHD: &str = r#"set -e
+pub const SSHD: &str = r#"set -e
 ssh-keygen -qN '' -t ed25519 -f host; ssh-keygen -qN '' -t ed25519 -f ../project/identity
 echo "*.test $(cat host.pub)" >../project/known_hosts; cp ../project/identity.pub authorized
 cat >sshd_config <<END

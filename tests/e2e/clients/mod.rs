@@ -5,7 +5,7 @@ mod agents;
 mod aws;
 mod curl;
 mod events;
-mod git;
+pub mod git;
 mod grpc;
 mod java;
 mod object_keys;

@@ -150,7 +150,7 @@ fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
     let test_box = TestBox::native();
     let output =
         bash(&test_box, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
-    let missing = ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-score, bulkhead-shell\n";
+    let missing = ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-git, bulkhead-python, bulkhead-score, bulkhead-shell\n";
     assert_blames(&output, "programs", &[missing, "symbolic link"]);
 }
 

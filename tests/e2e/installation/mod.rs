@@ -13,7 +13,7 @@ use std::path::Path;
 
 use crate::harness::{Output, Running, TestBox, binary};
 
-const PROGRAMS: [&str; 15] = [
+const PROGRAMS: [&str; 16] = [
     "bulkhead",
     "bulkhead-alias",
     "bulkhead-ask",
@@ -23,6 +23,7 @@ const PROGRAMS: [&str; 15] = [
     "bulkhead-egress",
     "bulkhead-files",
     "bulkhead-fleet",
+    "bulkhead-git",
     "bulkhead-interpreter",
     "bulkhead-mcp",
     "bulkhead-policy",

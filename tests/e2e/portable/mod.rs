@@ -294,7 +294,7 @@ fn racing_writes_get_exactly_the_budget() {
 fn after_each_restart_the_next_call_works_and_the_rules_hold() {
     for test_box in both("", "") {
         let mut running = test_box.start();
-        for name in ["decider", "egress", "files", "mcp", "python", "shell"] {
+        for name in ["decider", "egress", "files", "git", "mcp", "python", "shell"] {
             test_box.restart(name, rustix::process::Signal::KILL);
             assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]", "after {name}");
             let answer =

@@ -140,7 +140,7 @@ fn the_identity_follows_includes_and_credentials_stay_outside() {
     test_box.write(".gitconfig-work", "[user]\nname = \"Tést \\\"Q\\\" User\"\nemail = work@example.com\n").write(
         ".gitconfig",
         &format!(
-            "[includeIf \"gitdir:~/project/\"]\npath = .gitconfig-work\n[commit]\ngpgsign = true\n[alias]\nlast = log -1 --format='%an %ae'\n\
+            "[includeIf \"gitdir:~/project/\"]\npath = .gitconfig-work\n[alias]\nlast = log -1 --format='%an %ae'\n\
              [url \"https://{SECRET}@example.com/\"]\ninsteadOf = x:\n[http]\nextraHeader = {SECRET}\n"
         ),
     );

@@ -14,6 +14,7 @@ mod masking;
 mod network;
 mod projects;
 mod random_git;
+mod remotes;
 mod review;
 mod settings;
 mod sharing;

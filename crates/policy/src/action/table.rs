@@ -4,8 +4,8 @@
 //! tools outside this file. It takes a variant, its place in [`Action::ALL`], [`Action::name`] and
 //! [`Action::plain`], and an implementation of [`PlainAction`].
 
-use bulkhead_proto::v1::PythonInput;
 use bulkhead_proto::v1::ask::Input;
+use bulkhead_proto::v1::{GitFetchInput, GitPushInput, PythonInput};
 
 use super::plain::{FieldKind, NotShowable, PlainAction, PlainInput, Values};
 use crate::quoting::{quote, quote_path};
@@ -24,12 +24,14 @@ pub enum Action {
     ShellSpawn,
     PythonRun,
     McpCall,
+    GitFetch,
+    GitPush,
     /// The action of some MCP tool. It is not built in, and so not among [`Self::ALL`].
     Tool,
 }
 
 impl Action {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::FsRead,
         Self::FsWrite,
         Self::FsDelete,
@@ -41,10 +43,13 @@ impl Action {
         Self::ShellSpawn,
         Self::PythonRun,
         Self::McpCall,
+        Self::GitFetch,
+        Self::GitPush,
     ];
     pub const FILES: [Self; 4] = [Self::FsRead, Self::FsWrite, Self::FsDelete, Self::FsMove];
     pub const COMMANDS: [Self; 2] = [Self::ShellExec, Self::ShellSpawn];
     pub const NETWORK: [Self; 2] = [Self::NetConnect, Self::HttpRequest];
+    pub const GIT: [Self; 2] = [Self::GitFetch, Self::GitPush];
     /// The actions that run a process, which ends with an exit status and has no `::error`.
     pub const PROCESSES: [Self; 3] = [Self::ShellExec, Self::ShellSpawn, Self::PythonRun];
     /// The actions that have `input.findings`.
@@ -66,6 +71,8 @@ impl Action {
             Self::ShellSpawn => "shell:spawn",
             Self::PythonRun => "python:run",
             Self::McpCall => "mcp:call",
+            Self::GitFetch => "git:fetch",
+            Self::GitPush => "git:push",
             Self::Tool => "tool",
         }
     }
@@ -74,6 +81,8 @@ impl Action {
     pub fn plain(self) -> Option<&'static dyn PlainAction> {
         match self {
             Self::PythonRun => Some(&PythonRun),
+            Self::GitFetch => Some(&GitFetch),
+            Self::GitPush => Some(&GitPush),
             _ => None,
         }
     }
@@ -151,5 +160,70 @@ impl PlainAction for PythonRun {
             (.., Some(script)) => Ok(format!("python {}", quote(script))),
             _ => Err(NotShowable::StandardInput),
         }
+    }
+}
+
+struct GitFetch;
+
+impl PlainAction for GitFetch {
+    fn fields(&self) -> &'static [(&'static str, FieldKind)] {
+        &[("host", FieldKind::Name), ("repository", FieldKind::Name)]
+    }
+
+    fn read(&self, input: &Input) -> Option<Values> {
+        let Input::GitFetch(fetch) = input else { return None };
+        let GitFetchInput { host, repository } = fetch.clone();
+        Some(vec![("host", Some(host)), ("repository", Some(repository))])
+    }
+
+    fn write(&self, input: &PlainInput) -> Input {
+        let field = |name| input.get(name).unwrap_or_default().into();
+        Input::GitFetch(GitFetchInput { host: field("host"), repository: field("repository") })
+    }
+
+    fn resource(&self, input: &PlainInput) -> String {
+        ["host", "repository"].map(|name| input.get(name).unwrap_or_default()).join("/")
+    }
+}
+
+/// One ref of a push.
+struct GitPush;
+
+impl PlainAction for GitPush {
+    fn fields(&self) -> &'static [(&'static str, FieldKind)] {
+        &[
+            ("host", FieldKind::Name),
+            ("repository", FieldKind::Name),
+            ("ref", FieldKind::Name),
+            ("operation", FieldKind::Name),
+        ]
+    }
+
+    fn read(&self, input: &Input) -> Option<Values> {
+        let Input::GitPush(push) = input else { return None };
+        let GitPushInput { host, repository, r#ref, operation } = push.clone();
+        let values =
+            [("host", host), ("repository", repository), ("ref", r#ref), ("operation", operation)];
+        Some(values.map(|(name, value)| (name, Some(value))).into())
+    }
+
+    fn write(&self, input: &PlainInput) -> Input {
+        let field = |name| input.get(name).unwrap_or_default().into();
+        Input::GitPush(GitPushInput {
+            host: field("host"),
+            repository: field("repository"),
+            r#ref: field("ref"),
+            operation: field("operation"),
+        })
+    }
+
+    fn is_valid(&self, input: &PlainInput) -> bool {
+        matches!(input.get("operation"), Some("create" | "update" | "force" | "delete"))
+    }
+
+    /// As in `github.com/me/tides update refs/heads/main`. A ref has no space, so it can be found again.
+    fn resource(&self, input: &PlainInput) -> String {
+        let [operation, name] = ["operation", "ref"].map(|it| input.get(it).unwrap_or_default());
+        format!("{} {operation} {name}", GitFetch.resource(input))
     }
 }

@@ -19,6 +19,8 @@ const SCHEMA_FIX: &str = "use the actions, events, fields and types that docs/po
 pub const LABEL_FIX: &str =
     "use a label from `[labels]` in box.toml; a new one needs a restart of the box";
 const MIXED_FIX: &str = "a list holds the actions of one namespace, so write a rule for each";
+/// As `actions.cedarschema` writes them.
+const GIT_FIELDS: [&str; 2] = [", host: String, repository: String", ", ref: String, operation: String"];
 const SYNTAX: &str = "failed to parse policy source";
 const SYNTAX_FIX: &str = "a rule reads `permit (principal, action == Box::Action::\"fs:read\", \
                           resource) when { ... };`";
@@ -72,8 +74,31 @@ pub fn lower(parsed: &ParsedPolicySet, actions: &str) -> Result<LoweredPolicySet
     parsed.lower(&schema).map_err(|error| syntax(&error))
 }
 
-/// Returns the validator's mistakes, in the order of the file.
+/// Returns the validator's mistakes, in the order of the file. `lowered` is `parsed` under `actions`.
+///
+/// The validator checks an unscoped rule against every action. One that does not cover the git actions need not fit
+/// their fields, so its mistakes count only if it has some without those fields too.
 pub fn validate(
+    (parsed, actions): (&ParsedPolicySet, &str),
+    lowered: &LoweredPolicySet,
+    rules: &[Arc<Rule>],
+    text: &str,
+    vocabulary: &Vocabulary,
+) -> Result<Vec<Mistake>, Diagnostic> {
+    let mut found = mistakes(lowered, rules, text, vocabulary);
+    let may_be_due_to_git = |mistake: &Mistake| {
+        let rule = rules.iter().find(|rule| Some(rule.number) == mistake.rule);
+        rule.is_some_and(|it| it.tool_scope.is_none() && !it.actions.contains(&Action::GitPush))
+    };
+    if found.iter().any(may_be_due_to_git) {
+        let bare = GIT_FIELDS.iter().fold(actions.to_owned(), |all, it| all.replace(it, ""));
+        let others = mistakes(&lower(parsed, &bare)?, rules, text, vocabulary);
+        found.retain(|it| !may_be_due_to_git(it) || others.iter().any(|other| other.rule == it.rule));
+    }
+    Ok(found)
+}
+
+fn mistakes(
     lowered: &LoweredPolicySet,
     rules: &[Arc<Rule>],
     text: &str,

@@ -104,7 +104,8 @@ impl Policy {
         let scoped = lower::scoped_tools(&parsed);
         let no_arguments = Record::default();
         let inputs = scoped.iter().map(|tool| (tool, &no_arguments)).collect();
-        let lowered = lower::lower(&parsed, &typecheck::schema(vocabulary, &inputs))
+        let actions = typecheck::schema(vocabulary, &inputs);
+        let lowered = lower::lower(&parsed, &actions)
             .map_err(|found| syntax_hints::explain(found, source.text))?;
         let (rules, clauses) = rule::collect(&lowered, source)?;
         let tools = ToolRules::new(&rules, &clauses);
@@ -153,7 +154,7 @@ impl Policy {
         };
         let Self { rules, clauses, text, tools, .. } = &policy;
         let mistake = if tools.named.is_empty() {
-            let mistakes = lower::validate(&lowered, rules, text, vocabulary);
+            let mistakes = lower::validate((&parsed, &actions), &lowered, rules, text, vocabulary)?;
             mistakes.into_iter().next().map(|mistake| mistake.diagnostic)
         } else {
             policy.certain_mistake(&parsed, vocabulary)?
@@ -169,7 +170,8 @@ impl Policy {
         Self { is_shadow_run, ..self }
     }
 
-    /// If it `asks`, traffic that no rule permits is treated as if the rule [`Label::new_host`] asked about it.
+    /// If it `asks`, traffic or a push that no rule permits is treated as if the rule [`Label::no_permit`] asked
+    /// about it.
     pub fn asking_about_new_hosts(self, asks: bool) -> Self {
         Self { asks_about_new_hosts: asks && !self.is_shadow_run, ..self }
     }
@@ -220,6 +222,15 @@ impl Policy {
         self.evaluate(request, holds, || self.exempts(request, home))
     }
 
+    /// Like [`Self::decide_with_exemptions`], for a request that is on no file.
+    pub fn decide_traffic(
+        &self,
+        request: &Request,
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
+    ) -> Decision {
+        self.evaluate(request, holds, || request.exemption == Exemption::Always)
+    }
+
     /// Whether the request needs no permit.
     pub fn exempts(&self, request: &Request, home: &Home) -> bool {
         match &request.exemption {
@@ -240,22 +251,28 @@ impl Policy {
             Err(error) => return Decision::fault(error),
         };
         self.apply_diversions(request, &mut matches);
-        let is_traffic = Action::NETWORK.contains(&request.action);
-        if self.asks_about_new_hosts && is_traffic && matches.permits.is_empty() {
-            matches.permits.push(Label::new_host());
-            matches.forbids.insert(0, Label::new_host());
+        let needs_permit = request.exemption == Exemption::None;
+        if self.asks_about_new_hosts
+            && needs_permit
+            && matches.permits.is_empty()
+            && let Some(label) = Label::no_permit(request.action)
+        {
+            matches.permits.push(Arc::clone(&label));
+            matches.forbids.insert(0, label);
         }
+        // A push with the user's credentials cannot be taken back, so a shadow run does not try one out.
+        let is_shadow_run = self.is_shadow_run && !(request.action == Action::GitPush && needs_permit);
         // A forbid that lacks its score counts as matched. It is not cited if the request is
         // refused anyway.
         if !undecided.is_empty()
-            && matches.clone().decision(self.is_shadow_run, &needs_no_permit).may_pass()
+            && matches.clone().decision(is_shadow_run, &needs_no_permit).may_pass()
         {
             let assumed = undecided
                 .into_iter()
                 .map(|(rule, scores)| rule.with_caveat(&EvalError::Unscored(scores).to_string()));
             matches.forbids.extend(assumed.map(Arc::new));
         }
-        matches.decision(self.is_shadow_run, needs_no_permit)
+        matches.decision(is_shadow_run, needs_no_permit)
     }
 
     /// The scores that have not been asked for and could change the decision.

@@ -28,7 +28,8 @@ pub struct Rule {
     /// Each name and its value, which may be empty.
     pub annotations: Vec<(String, String)>,
     pub permits: bool,
-    /// The actions in its scope. An unscoped rule has [`Action::Tool`] if its condition names one.
+    /// The actions in its scope. An unscoped rule has [`Action::Tool`] if its condition names one,
+    /// and [`Action::GIT`] if its condition names one or it has none.
     pub actions: Vec<Action>,
     /// The tools in its scope, unless it is unscoped.
     pub tool_scope: Option<BTreeSet<Tool>>,
@@ -134,23 +135,29 @@ impl Rule {
         let is_named = is_layered && !permits && matches!(origin, Origin::Own | Origin::Binding);
         let id = annotation(policy, "id");
         let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
-        let mut singled_out: BTreeSet<_> = body.subexpressions().filter_map(tool_of).collect();
+        let mut singled_out: BTreeSet<_> = body.subexpressions().filter_map(entity_of).filter_map(Tool::of_entity).collect();
         let scope = match policy.action_constraint() {
             ActionConstraint::Eq(entity) => Some(std::slice::from_ref(entity)),
             ActionConstraint::In(entities) => Some(entities.as_slice()),
             _ => None,
         };
+        let unconditional = is_true(&body);
         let mut actions: Vec<_> = match scope {
             Some(scope) => scope.iter().filter_map(|entity| Action::of_entity(entity)).collect(),
             None => {
-                Action::ALL.into_iter().chain(singled_out.first().map(|_| Action::Tool)).collect()
+                // A git permit spends the user's credentials, which a condition on hosts does not mean.
+                let names = |action: &Action| {
+                    body.subexpressions().filter_map(entity_of).any(|it| Action::of_entity(it) == Some(*action))
+                };
+                let covers_git = unconditional || Action::GIT.iter().any(names);
+                let built_in = Action::ALL.into_iter().filter(|it| covers_git || !Action::GIT.contains(it));
+                built_in.chain(singled_out.first().map(|_| Action::Tool)).collect()
             }
         };
         actions.sort();
         actions.dedup();
         let tool_scope: Option<BTreeSet<_>> =
             scope.map(|scope| scope.iter().filter_map(|entity| Tool::of_entity(entity)).collect());
-        let unconditional = is_true(&body);
         let scope = Expr::and(
             policy.principal_constraint().as_expr(),
             policy.resource_constraint().as_expr(),
@@ -245,9 +252,9 @@ impl Rule {
     }
 }
 
-fn tool_of(expression: &Expr) -> Option<Tool> {
+fn entity_of(expression: &Expr) -> Option<&ast::EntityUID> {
     match expression.expr_kind() {
-        ExprKind::Lit(Literal::EntityUID(entity)) => Tool::of_entity(entity),
+        ExprKind::Lit(Literal::EntityUID(entity)) => Some(entity),
         _ => None,
     }
 }

@@ -174,8 +174,9 @@ impl Policy {
         let presumed: Vec<_> =
             named.map(|(tool, own)| (tool, view::presumed(&own.reads))).collect();
         let all = presumed.iter().map(|(tool, input)| (*tool, *inputs.get(tool).unwrap_or(&input)));
-        let lowered = lower::lower(parsed, &schema(vocabulary, &all.collect()))?;
-        Ok(lower::validate(&lowered, &self.rules, &self.text, vocabulary))
+        let actions = schema(vocabulary, &all.collect());
+        let lowered = lower::lower(parsed, &actions)?;
+        lower::validate((parsed, &actions), &lowered, &self.rules, &self.text, vocabulary)
     }
 
     /// The validator accepts `context.input has amout && ...`, which would never match.

@@ -140,3 +140,14 @@ pub fn raise_file_limit() -> io::Result<()> {
     let most = files.maximum.into_iter().chain(descriptors::MAX_FILES).min();
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most.max(files.current), ..files })?)
 }
+
+/// Makes the program lead a session of its own, with no terminal and no blocked signal.
+pub fn detach(command: &mut std::process::Command) {
+    use std::os::unix::process::CommandExt;
+    let detach = || {
+        reset_signals(0);
+        Ok(rustix::process::setsid().map(drop)?)
+    };
+    // SAFETY: these calls are async-signal-safe, and neither allocate nor take a lock.
+    unsafe { command.pre_exec(detach) };
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    bulkhead_checkpoint::service::main("bulkhead-git", bulkhead_git::serve)
+}
