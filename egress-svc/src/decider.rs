@@ -53,6 +53,7 @@ pub struct Permitted {
     awaited: Vec<String>,
     /// A history rule reads the token counts of the reply.
     pub awaits_usage: bool,
+    pub reads_model: bool,
     /// No permit has matched, and none was needed.
     pub is_exempt: bool,
     pub status: Option<u16>,
@@ -90,6 +91,9 @@ pub fn ask(input: ask::Input) -> Ask {
 fn set_estimate(asks: &mut [Ask], call: Option<&Call>) {
     for ask in asks {
         ask.estimate = call.map(Call::bounds);
+        if let Some(ask::Input::Http(http)) = &mut ask.input {
+            http.model = call.and_then(Call::model).map(Into::into);
+        }
     }
 }
 
@@ -168,6 +172,7 @@ impl Decider {
                 id: verdicts.last().map(|verdict| verdict.id.clone()).unwrap_or_default(),
                 awaited: permit.awaited().map(String::from).collect(),
                 awaits_usage: verdicts.iter().any(|verdict| verdict.awaits_usage),
+                reads_model: verdicts.iter().any(|verdict| verdict.reads_model),
                 is_exempt: verdicts.iter().any(|verdict| verdict.cause() == Cause::Exempt),
                 decider,
                 runtime,
@@ -246,6 +251,8 @@ impl Permitted {
             body_bytes,
             input_tokens: usage.map(|usage| usage.input_tokens),
             output_tokens: usage.map(|usage| usage.output_tokens),
+            cached_tokens: usage.map(|usage| usage.cache.read),
+            cost_micros: self.call.as_ref().zip(usage).and_then(|(call, usage)| call.cost(&usage)),
             only_usage: false,
         };
         let outcomes = self.awaited.drain(..).map(|id| Outcome { id, ..outcome.clone() }).collect();

@@ -19,7 +19,7 @@ use crate::mcp_servers::McpServers;
 use crate::target::Server;
 use crate::threads::BlockingPool;
 use crate::upstream::{Connector, Dialer, Trust};
-use crate::usage::Overruns;
+use crate::usage::{Overruns, Prices};
 
 pub struct Gateway {
     pub authority: CertificateAuthority,
@@ -31,6 +31,7 @@ pub struct Gateway {
     pub git: Git,
     pub mcp: McpServers,
     pub overruns: Arc<Overruns>,
+    pub prices: Prices,
     /// The fake secrets that the agent holds, which a scan must not report.
     pub placeholders: Arc<[String]>,
     pub scan_threads: BlockingPool,
@@ -71,6 +72,7 @@ impl Gateway {
                 handshake_timeout: limits.handshake,
             }),
             overruns: Arc::default(),
+            prices: Prices(setup.prices),
             git: Git { checkpoint_socket: setup.git_socket, logins_socket: setup.git_logins_socket, tickets: Default::default() },
             mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,

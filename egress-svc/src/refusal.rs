@@ -196,7 +196,7 @@ impl Refusal {
             ),
             Self::Unmetered => (
                 StatusCode::UPGRADE_REQUIRED,
-                "a rule counts this model's tokens, which needs plain HTTP requests".into(),
+                "a rule reads this model's name or tokens, which needs plain HTTP requests".into(),
             ),
         }
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use bulkhead_config::HostEnv;
-use bulkhead_preset::{Flags, Host, KnownBox, PRESETS};
+use bulkhead_preset::{Budget, Flags, Host, KnownBox, PRESETS};
 use clap::{Args, ValueHint};
 
 use crate::{Result, grants};
@@ -40,6 +40,9 @@ pub(crate) struct BoxOptions {
     /// Make the box's PORT reachable on the host's 127.0.0.1. HOST_PORT:PORT changes the number.
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
     publish: Vec<String>,
+    /// Stop model calls once they have cost this much, as in '$5/day'
+    #[arg(long, value_name = "DOLLARS/PERIOD")]
+    budget: Option<Budget>,
     /// Save no earlier state of any file, so that this run cannot be undone
     #[arg(long)]
     no_undo: bool,
@@ -63,6 +66,7 @@ impl BoxOptions {
             ca_files: self.ca_file.clone(),
             publish: self.publish.clone(),
             no_undo: self.no_undo,
+            budget: self.budget.clone(),
             ..Flags::default()
         }
     }

@@ -4,6 +4,7 @@ use std::io::Read;
 
 use flate2::bufread::{GzDecoder, ZlibDecoder};
 use memchr::memmem;
+use ruzstd::decoding::StreamingDecoder;
 
 /// The budget for one body, which counts both compressed and decompressed bytes.
 const MAX_UNPACKED_BYTES: u64 = 64 << 20;
@@ -12,10 +13,12 @@ const MAX_DEPTH: usize = 3;
 const ARCHIVE_BYTES: u64 = 32 << 10;
 const TAR_BLOCK: usize = 512;
 const GZIP: &[u8] = b"\x1f\x8b\x08";
-/// The magic numbers of the formats that the scanner cannot open: zip, zstd, xz, 7z and git's
-/// packs.
-const UNSUPPORTED_MAGIC: [&[u8]; 5] =
-    [b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"7z\xbc\xaf\x27\x1c", b"PACK\0\0\0"];
+const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
+/// The largest window that RFC 9659 allows for the content coding.
+const ZSTD_WINDOW_BYTES: u64 = 8 << 20;
+/// The magic numbers of the formats that the scanner cannot open: zip, xz, 7z and git's packs.
+const UNSUPPORTED_MAGIC: [&[u8]; 4] =
+    [b"PK\x03\x04", b"\xfd7zXZ\0", b"7z\xbc\xaf\x27\x1c", b"PACK\0\0\0"];
 /// The bytes before a part of a multipart form, and those that start the pack of a git push.
 const PART_STARTS: [&[u8]; 2] = [b"\r\n\r\n", b"0000PACK\0"];
 
@@ -33,6 +36,7 @@ pub fn unpack(body: &[u8], codings: &str, read: &mut dyn FnMut(&[u8])) -> bool {
     match codings.as_slice() {
         _ if body.is_empty() => true,
         ["deflate"] => unpacking.inflate(ZlibDecoder::new(body), 0),
+        ["zstd"] => unpacking.open_zstd(&mut { body }, 0) == Some(0),
         known => {
             unpacking.open(body, 0)
                 & known.iter().all(|it| matches!(*it, "gzip" | "x-gzip") && body.starts_with(GZIP))
@@ -60,6 +64,13 @@ impl Unpacking<'_> {
             {
                 (self.read)(rest);
             }
+            if rest.starts_with(ZSTD) {
+                // A frame that a decoder skips, and that may hide further ones, starts with such a number.
+                let is_opened = self.open_zstd(&mut rest, depth).is_some();
+                if !is_opened || matches!(rest, [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]) {
+                    return false;
+                }
+            }
             // A gzip file may hold several streams, end to end.
             while rest.starts_with(GZIP) {
                 let before = rest.len();
@@ -71,6 +82,19 @@ impl Unpacking<'_> {
             }
         }
         is_whole
+    }
+
+    /// Opens the frames that lie end to end at the start of `rest`. Returns how many bytes follow them.
+    fn open_zstd(&mut self, rest: &mut &[u8], depth: usize) -> Option<usize> {
+        while rest.starts_with(ZSTD) {
+            let before = rest.len();
+            let frame = StreamingDecoder::new_with_max_window_size(&mut *rest, ZSTD_WINDOW_BYTES).ok()?;
+            if !self.inflate(frame, depth) {
+                return None;
+            }
+            self.budget = self.budget.saturating_sub((before - rest.len()) as u64);
+        }
+        Some(rest.len())
     }
 
     /// Returns whether the whole stream was read. What came before a failure is still scanned.

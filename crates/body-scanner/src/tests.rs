@@ -40,6 +40,10 @@ fn in_body(body: impl AsRef<[u8]>, codings: &str) -> String {
     scan.names().join(" ")
 }
 
+fn zstd(bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    ruzstd::encoding::compress_to_vec(bytes.as_ref(), ruzstd::encoding::CompressionLevel::Fastest)
+}
+
 fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes.as_ref()).unwrap();
@@ -184,6 +188,11 @@ fn what_is_packed_is_opened_or_is_unscannable() {
         (packed[..packed.len() - 4].into(), "gzip", "card_number unscannable"),
         (gzip("nothing"), "gzip", ""),
         (gzip(gzip(gzip(gzip("deep")))), "", "unscannable"),
+        ([zstd("first"), zstd(&card)].concat(), "zstd", "card_number"),
+        (form(&zstd(&packed)), "", "card_number"),
+        (zstd("nothing"), "zstd", ""),
+        ([zstd("nothing"), b"\x50\x2a\x4d\x18".into()].concat(), "", "unscannable"),
+        (b"anything".into(), "zstd", "unscannable"),
         (b"anything".into(), "br", "unscannable"),
         (form(b"PK\x03\x04"), "", "unscannable"),
         (b"00a0 refs/heads/main0000PACK\0\0\0\x02".into(), "", "unscannable"),

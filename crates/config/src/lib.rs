@@ -29,6 +29,7 @@ mod model;
 mod network;
 mod partial;
 mod paths;
+mod prices;
 mod process;
 mod program;
 mod proxy;

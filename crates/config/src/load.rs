@@ -17,7 +17,7 @@ use crate::model::{AGENT, Config, Engine, HostEnv, Process, contained_callers};
 use crate::paths::{PathBases, Resolved};
 use crate::source::{Source, read_text};
 use crate::{
-    checkpoints, fields, folders, labels, limits, mcp, network, process, routes, scores, telemetry,
+    checkpoints, fields, folders, labels, limits, mcp, network, prices, process, routes, scores, telemetry,
     undo,
 };
 
@@ -37,6 +37,7 @@ pub(crate) const KEYS: &[&str] = &[
     "network",
     "labels",
     "fields",
+    "prices",
     "score",
     "telemetry",
     "checkpoint",
@@ -227,6 +228,7 @@ fn check(
         routes,
         labels,
         fields,
+        prices: prices::read(&top.table("prices")?)?,
         scores: scores::read(&top.table("score")?)?,
         targets,
         logs_agent_telemetry,

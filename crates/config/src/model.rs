@@ -88,6 +88,8 @@ pub struct Config {
     pub routes: Vec<Route>,
     pub labels: Vec<Label>,
     pub fields: Vec<Field>,
+    /// Its own, without the defaults.
+    pub(crate) prices: Vec<bulkhead_proto::v1::Price>,
     pub scores: Vec<Score>,
     pub targets: Vec<Target>,
     /// Whether the telemetry that the agent exports goes into the box's own log.

@@ -51,6 +51,8 @@ pub fn upper_bound(request: &Request) -> Option<Event> {
     let outcome = Outcome {
         input_tokens: Some(estimate.max_input_tokens),
         output_tokens: Some(estimate.max_output_tokens),
+        cached_tokens: Some(estimate.max_input_tokens),
+        cost_micros: estimate.max_cost_micros,
         ..Outcome::default()
     };
     Some(response(request, "completed", &outcome))
@@ -89,8 +91,10 @@ fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
         let was_refused = outcome.status.is_some_and(|status| status >= 400);
         let estimate = if was_refused { None } else { request.estimate };
         let input_tokens = outcome.input_tokens.or(estimate.map(|it| it.input_tokens));
-        // A sum over both counts skips an event that lacks either.
-        let usage = [input_tokens, outcome.output_tokens.or(estimate.map(|_| 0))];
+        // A sum over several counts skips an event that lacks one.
+        let or_zero = |count: Option<u64>| count.or(input_tokens.map(|_| 0));
+        let cost = outcome.cost_micros.or(estimate.and_then(|it| it.cost_micros));
+        let usage = [input_tokens, outcome.output_tokens.or(estimate.map(|_| 0)), or_zero(outcome.cached_tokens), cost];
         for (name, count) in USAGE.into_iter().zip(usage) {
             if let Some(count) = count {
                 event = event.field("output", name, long(count));

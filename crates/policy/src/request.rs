@@ -223,6 +223,10 @@ impl Request {
         require(rooted && is_text(&http.path) && !http.path.contains('?'), "path")?;
         self.set("method", &http.method);
         self.set("path", &http.path);
+        if let Some(model) = &http.model {
+            require(is_name(model), "model")?;
+            self.set("model", model);
+        }
         self.put("body_bytes", long(http.body_bytes));
         self.put("intercepted", Value::Bool(http.intercepted));
         Ok(())

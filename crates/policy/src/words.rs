@@ -20,7 +20,8 @@ pub fn of(ask: &Ask, Subject { action, resource, .. }: &Subject) -> String {
             let fields =
                 http.fields.iter().map(|field| format!(" fields.{}={}", field.name, field.value));
             let size = (http.body_bytes > 0).then(|| format!(" body_bytes={}", http.body_bytes));
-            let details: String = fields.chain(size).collect();
+            let model = http.model.as_ref().map(|model| format!(" model={}", quote(model)));
+            let details: String = fields.chain(model).chain(size).collect();
             let with = if details.is_empty() { "" } else { " with" };
             format!("{} {}{with}{details}", http.method, quote(resource))
         }

@@ -231,6 +231,7 @@ impl RequestContext<'_> {
             verdict.awaits_usage =
                 self.policy.clauses().iter().any(|clause| clause.needs_usage(&request));
         }
+        verdict.reads_model = is_http && self.policy.reads_model();
         verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
         verdict
     }

@@ -359,6 +359,7 @@ pub fn post(host: &str, path: &str, body_bytes: u64) -> Ask {
     let path = path.into();
     let method = "POST".into();
     ask(Input::Http(HttpInput {
+        model: None,
         host,
         port: 443,
         method,

@@ -81,10 +81,7 @@ impl Credentials {
         head: &Parts,
     ) -> Result<Option<Credential>, HardDeny> {
         let server = &origin.server;
-        let names = |entry: &Destination| entry.matches(&server.host, server.port, head.uri.path());
-        let Some(CredentialRoute { setup, fixed, .. }) =
-            self.routes.iter().find(|route| route.destinations.iter().any(names))
-        else {
+        let Some(CredentialRoute { setup, fixed, .. }) = self.route_for(origin, head.uri.path()) else {
             return Ok(None);
         };
         if !origin.tls {
@@ -114,6 +111,15 @@ impl Credentials {
             return Err(HardDeny::Placeholder);
         }
         Ok(Some(Credential::Placed(placed)))
+    }
+
+    pub fn covers(&self, origin: &Origin, path: &str) -> bool {
+        self.route_for(origin, path).is_some()
+    }
+
+    fn route_for(&self, Origin { server, .. }: &Origin, path: &str) -> Option<&CredentialRoute> {
+        let names = |entry: &Destination| entry.matches(&server.host, server.port, path);
+        self.routes.iter().find(|route| route.destinations.iter().any(names))
     }
 
     async fn read(&self, route: &str) -> Result<Secret, BoxError> {

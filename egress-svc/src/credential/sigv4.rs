@@ -28,7 +28,7 @@ const OLD_SIGNATURE_HEADERS: [&str; 8] = [
     "x-amz-algorithm", CONTENT_HASH, "x-amz-credential", "x-amz-date", "x-amz-expires",
     "x-amz-security-token", "x-amz-signature", "x-amz-signedheaders",
 ];
-/// Hosts whose service signs under another name.
+/// For a client that has not signed: hosts whose service signs under another name.
 const ALIASES: [(&str, &str); 6] = [
     ("bedrock-agent", "bedrock"),
     ("bedrock-agent-runtime", "bedrock"),
@@ -152,7 +152,7 @@ impl Signer {
         let params = params.region(&self.scope.region).name(&self.scope.service).build()?;
 
         let is_signed = |name: &HeaderName| {
-            matches!(*name, HOST | CONTENT_TYPE) || name.as_str().starts_with("x-amz")
+            matches!(*name, HOST | CONTENT_TYPE) || name == "content-md5" || name.as_str().starts_with("x-amz")
         };
         let headers = head.headers.iter().filter(|(name, _)| is_signed(name));
         let headers =
@@ -179,7 +179,8 @@ impl Signer {
 }
 
 impl SigningScope {
-    /// The host decides. The client's own signature settles only what the host leaves open.
+    /// The client's signing name is kept, since many a service signs under a name that its host does not show. The
+    /// region is the host's, if that has one.
     pub fn new(host: &str, authorization: &str) -> Option<Self> {
         let signed = Self::of_signature(authorization);
         let suffixes = [".amazonaws.com", ".amazonaws.com.cn", ".api.aws"];
@@ -200,11 +201,9 @@ impl SigningScope {
         let region = region.map(|at| labels.remove(at));
         let label = labels.last()?.trim_end_matches("-fips");
         let alias = ALIASES.iter().find(|(host, _)| *host == label).map(|(_, service)| *service);
-        // Many a service signs as one word of its host's label, as `api-ecr` or `lex-runtime` might.
-        let stated =
-            signed.as_ref().map(|scope| &*scope.service).filter(|service| label.contains(service));
+        let stated = signed.as_ref().map(|scope| &*scope.service);
         Some(Self {
-            service: alias.or(stated).unwrap_or(label).into(),
+            service: stated.or(alias).unwrap_or(label).into(),
             region: region
                 .or(signed.as_ref().map(|scope| &*scope.region))
                 .unwrap_or(GLOBAL_REGION)
@@ -248,12 +247,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_host_gives_the_service_and_the_region() {
+    fn the_client_or_else_the_host_gives_the_service() {
         let signed = |scope: &str| {
             format!("AWS4-HMAC-SHA256 Credential=K/20260101/{scope}/aws4_request, Signature=0")
         };
         for (host, client, expected) in [
-            ("bedrock-runtime.us-west-2.amazonaws.com", "eu-west-1/sts", Some("us-west-2/bedrock")),
+            ("bedrock-runtime.us-west-2.amazonaws.com", "eu-west-1/bedrock", Some("us-west-2/bedrock")),
+            ("streams.dynamodb.us-east-1.amazonaws.com", "us-east-1/dynamodb", Some("us-east-1/dynamodb")),
+            ("data-ats.iot.us-east-1.amazonaws.com", "us-east-1/iotdata", Some("us-east-1/iotdata")),
             ("bedrock-runtime-fips.us-gov-west-1.amazonaws.com", "", Some("us-gov-west-1/bedrock")),
             ("my.bucket.s3.dualstack.eu-west-1.amazonaws.com", "", Some("eu-west-1/s3")),
             ("logs-us-west-1.s3-eu-west-1.amazonaws.com", "", Some("eu-west-1/s3")),

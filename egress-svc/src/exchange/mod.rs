@@ -89,6 +89,7 @@ pub async fn forward(
         body_bytes: upload.declared().unwrap_or_default(),
         intercepted: matches!(scope, Scope::Fixed { intercepted: true, .. }),
         fields: Vec::new(),
+        model: None,
     };
     let scrubbers = Vec::new();
     let meter = upload.meter();
@@ -267,7 +268,7 @@ impl Exchange<'_> {
         if call.is_none() && is_post && permitted.awaits_usage {
             call = Some(self.model_call(head, upload).await?);
         }
-        permitted.call = call;
+        permitted.call = if permitted.awaits_usage { call } else { None };
         Ok(permitted)
     }
 
@@ -278,7 +279,7 @@ impl Exchange<'_> {
         permitted: &Permitted,
         credential: Option<Credential>,
     ) -> Result<(), Refusal> {
-        if permitted.awaits_usage
+        if (permitted.awaits_usage || permitted.reads_model)
             && self.upgrade.is_some()
             && usage::is_model_websocket(head.uri.path())
         {

@@ -1,4 +1,4 @@
-//! Reads a model call's request, for a rule that counts its tokens.
+//! Reads a model call's request, for a rule that reads its tokens, its cost or its model.
 
 use std::sync::Arc;
 
@@ -38,6 +38,7 @@ impl Exchange<'_> {
                 Estimate::of_unread_body(&path, &codings, bytes)
             }
         };
-        Ok(Call::new(&self.input.host, &self.input.path, estimate, Arc::clone(&gateway.overruns)))
+        let call = Call::new(&self.input.host, &self.input.path, estimate, Arc::clone(&gateway.overruns));
+        Ok(call.priced(&gateway.prices, gateway.credentials.covers(&self.origin, &self.input.path)))
     }
 }

@@ -104,7 +104,7 @@ fn a_compressed_request_is_estimated_as_it_is_uncompressed() {
 fn only_a_call_that_ran_no_model_is_free() {
     let spent = |path: &str, body: &str, reply: Reply| {
         let estimate = Estimate::of_body(path, "", format!("{body:40}").as_bytes());
-        let Usage { input_tokens, output_tokens } =
+        let Usage { input_tokens, output_tokens, .. } =
             Call::new("api.test", path, estimate, Arc::default()).usage(&reply, 40);
         (input_tokens, output_tokens)
     };
@@ -127,7 +127,7 @@ fn a_hosts_bounds_follow_what_it_has_reported() {
     let overruns = Arc::<Overruns>::default();
     let small = estimate(r#"{"max_tokens":50}"#);
     let [call, other] =
-        ["api.test", "other.test"].map(|host| Call::new(host, "/", small, Arc::clone(&overruns)));
+        ["api.test", "other.test"].map(|host| Call::new(host, "/", small.clone(), Arc::clone(&overruns)));
     assert_eq!(call.bounds().max_input_tokens, WINDOW);
     for (used, bounds) in
         [((7, 9), (small.max_input_tokens, 50)), ((9000, 60), (9000, 60)), ((7, 9), (9000, 60))]
@@ -138,4 +138,19 @@ fn a_hosts_bounds_follow_what_it_has_reported() {
         assert_eq!((call.bounds().max_input_tokens, call.bounds().max_output_tokens), bounds);
     }
     assert_eq!(other.bounds().max_input_tokens, WINDOW);
+}
+
+#[test]
+fn the_model_is_the_paths_or_the_one_that_the_body_names() {
+    for (path, body, expected) in [
+        ("/v1/messages", r#"{"model":"a","messages":[{"model":"b"}]}"#, Some("a")),
+        ("/v1/messages", r#"{"model":"a","Model":"b"}"#, None),
+        ("/v1/messages", r#"{"model":"a b"}"#, None),
+        ("/v1/messages", r#"{"model":"a""#, None),
+        ("/v1/messages/batches", r#"{"requests":[{"params":{"model":"a"}},{"params":{"model":"a"}}]}"#, Some("a")),
+        ("/v1beta/models/a:generateContent", r#"{"model":"b"}"#, Some("a")),
+        ("/model/us.a-v1%3A0/converse", "{}", Some("us.a-v1:0")),
+    ] {
+        assert_eq!(Estimate::of_body(path, "", body.as_bytes()).model.as_deref(), expected, "{body}");
+    }
 }

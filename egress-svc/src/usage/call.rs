@@ -6,7 +6,8 @@ use bulkhead_checkpoint::proto::TokenEstimate;
 use http::{HeaderMap, StatusCode};
 
 use super::estimate::{Estimate, LONGEST_OUTPUT};
-use super::{Counts, Overruns, Reader, Usage, tokens_in};
+use super::prices::{Prices, Rate};
+use super::{Counts, Overruns, Reader, Usage, is_model_call, tokens_in};
 
 /// The ends of the paths at which providers count a prompt's tokens and run no model.
 const COUNTING_PATHS: [&str; 4] =
@@ -14,13 +15,15 @@ const COUNTING_PATHS: [&str; 4] =
 /// Claude Code posts its own telemetry to the model's host.
 const TELEMETRY_PATH: &str = "/api/event_logging/";
 
-/// A POST whose tokens a rule counts.
+/// A POST whose tokens, cost or model a rule reads.
 #[derive(Clone)]
 pub struct Call {
     host: String,
     estimate: Estimate,
     /// Its path is one at which a provider runs no model.
     is_free: bool,
+    runs_a_model: bool,
+    rate: Option<Rate>,
     overruns: Arc<Overruns>,
 }
 
@@ -60,13 +63,36 @@ impl Call {
     pub fn new(host: &str, path: &str, estimate: Estimate, overruns: Arc<Overruns>) -> Self {
         let is_free = path.starts_with(TELEMETRY_PATH)
             || COUNTING_PATHS.iter().any(|end| path.ends_with(end));
-        Self { host: host.into(), estimate, is_free, overruns }
+        let runs_a_model = !is_free && is_model_call(path);
+        Self { host: host.into(), estimate, is_free, runs_a_model, rate: None, overruns }
+    }
+
+    /// A request that `spends_a_secret` and names a model or starts a batch runs one, whatever its path.
+    pub fn priced(self, prices: &Prices, spends_a_secret: bool) -> Self {
+        let Estimate { model, is_fast, is_deferred, .. } = &self.estimate;
+        let runs_a_model = self.runs_a_model || !self.is_free && spends_a_secret && (model.is_some() || *is_deferred);
+        Self { runs_a_model, rate: model.as_ref().and_then(|model| prices.rate(model, *is_fast)), ..self }
+    }
+
+    pub fn model(&self) -> Option<&str> {
+        self.estimate.model.as_deref()
+    }
+
+    pub fn cost(&self, usage: &Usage) -> Option<u64> {
+        self.rate.as_ref().map(|rate| rate.cost(usage))
     }
 
     /// The tokens that a budget must reserve for this call. This changes as other calls to the host
     /// end.
     pub fn bounds(&self) -> TokenEstimate {
-        self.overruns.raise(&self.host, &self.estimate)
+        let tokens = self.overruns.raise(&self.host, &self.estimate);
+        TokenEstimate {
+            cost_micros: self.cost(&self.usage(&Reply::Unseen, 0)),
+            max_cost_micros: self.rate.as_ref().map(|it| it.max_cost(tokens.max_input_tokens, tokens.max_output_tokens)),
+            runs_a_model: self.runs_a_model,
+            is_fast: self.estimate.is_fast,
+            ..tokens
+        }
     }
 
     /// Returns the usage to record. `sent_bytes` matters for a streamed body, of which the estimate
@@ -96,7 +122,7 @@ impl Call {
             self.overruns.record(&self.host, estimate, input_tokens, output_tokens);
         }
         let guessed_input = estimate.input_tokens.max(tokens_in(sent_bytes));
-        Usage { input_tokens: counts.input.unwrap_or(guessed_input), output_tokens }
+        Usage { input_tokens: counts.input.unwrap_or(guessed_input), output_tokens, cache: counts.cache }
     }
 }
 
@@ -114,7 +140,7 @@ mod tests {
         let mut reply = Reply::new(StatusCode::OK, &HeaderMap::new());
         reply.read(br#"{"embeddings":[{"values":[0.25,0.5]},{"values":[0.25,0.5]}]}"#);
         let usage = spent("/models/a:batchEmbedContents", r#"{"requests":[{},{}] }"#, &reply);
-        assert_eq!(usage, Usage { input_tokens: 6, output_tokens: 0 });
+        assert_eq!(usage, Usage { input_tokens: 6, ..Usage::default() });
     }
 
     #[test]

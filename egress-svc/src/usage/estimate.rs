@@ -14,6 +14,7 @@ use super::{codings, tokens_in};
 const USUAL_OUTPUT: u64 = 4096;
 /// What a provider adds to a prompt, such as its instructions for using tools.
 const ADDED_INPUT: u64 = 2048;
+const MAX_MODEL_BYTES: usize = 255;
 /// No count is larger, so that a budget can add up millions of them without overflow.
 const MAX_COUNT: u64 = 1 << 40;
 
@@ -53,8 +54,12 @@ const SERVER_TOOLS: [&str; 9] = [
     "googlesearchretrieval", "retrieval", "systemtool", "urlcontext",
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Estimate {
+    /// Absent unless the request names exactly one.
+    pub model: Option<String>,
+    /// It asks for the faster service, which costs more.
+    pub is_fast: bool,
     /// Recorded if the reply gives no count.
     pub input_tokens: u64,
     /// Recorded if the gateway sees nothing of what the model writes.
@@ -69,6 +74,9 @@ pub struct Estimate {
 /// What a request's JSON says about its cost.
 #[derive(Default)]
 struct RequestSettings {
+    /// The first two that differ.
+    models: Vec<String>,
+    is_fast: bool,
     output_limit: Option<u64>,
     choices: u64,
     /// The prompts of a batch, or of the older completions API.
@@ -128,7 +136,11 @@ impl Estimate {
             settings.is_streamed || STREAMING_PATHS.iter().any(|end| path.ends_with(end));
         let stops = is_streamed && !settings.is_deferred;
         let is_embedding = EMBEDDING_PATHS.iter().any(|end| path.ends_with(end));
+        let in_body = if let [model] = settings.models.as_slice() { Some(model.clone()) } else { None };
+        let is_a_name = |name: &String| (1..=MAX_MODEL_BYTES).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_graphic());
         Self {
+            model: model_in(path).or(in_body).filter(is_a_name),
+            is_fast: settings.is_fast,
             is_embedding,
             input_tokens: tokens_in(bytes).clamp(1, MAX_COUNT),
             unseen_output_tokens: if stops { 1 } else { output_with(USUAL_OUTPUT) },
@@ -137,6 +149,18 @@ impl Estimate {
             is_deferred: settings.is_deferred,
         }
     }
+}
+
+/// Gemini, Vertex, Bedrock and Azure take the model from the path, whatever the body says.
+fn model_in(path: &str) -> Option<String> {
+    if !super::is_model_call(path) {
+        return None;
+    }
+    let in_google = || path.rsplit_once("/models/")?.1.rsplit_once(':');
+    let in_bedrock = || path.strip_prefix("/model/")?.rsplit_once('/');
+    let in_azure = || path.strip_prefix("/openai/deployments/")?.split_once('/');
+    let (name, _) = in_google().or_else(in_bedrock).or_else(in_azure)?;
+    Some(name.replace("%3A", ":").replace("%2F", "/").replace("%40", "@"))
 }
 
 impl RequestSettings {
@@ -190,8 +214,14 @@ impl RequestSettings {
                 self.prompts += 1;
                 self.is_deferred = true;
             }
-            // OpenRouter then searches the web.
-            ("model", Value::Text(model)) => self.has_other_content |= model.ends_with(":online"),
+            ("model", Value::Text(model)) => {
+                // OpenRouter then searches the web.
+                self.has_other_content |= model.ends_with(":online");
+                if self.models.len() < 2 && self.models.iter().all(|known| known != model) {
+                    self.models.push((*model).into());
+                }
+            }
+            ("servicetier" | "speed", Value::Text(tier)) => self.is_fast |= ["fast", "priority"].contains(&&*tier.to_lowercase()),
             ("prompt", Value::Text(_)) => self.prompts += 1,
             _ if OUTPUT_LIMITS.contains(&name) => {
                 // Some servers read 0 or -1 as no limit.

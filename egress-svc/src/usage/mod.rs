@@ -4,6 +4,7 @@ mod call;
 mod codings;
 mod estimate;
 mod overruns;
+mod prices;
 mod tally;
 
 use aws_smithy_eventstream::frame::read_message_from;
@@ -12,6 +13,7 @@ pub use call::{Call, Reply};
 pub use estimate::Estimate;
 use http::HeaderMap;
 pub use overruns::Overruns;
+pub use prices::Prices;
 use serde_json::value::RawValue;
 use tally::Tally;
 
@@ -36,6 +38,16 @@ pub struct Usage {
     pub input_tokens: u64,
     /// Includes the model's reasoning tokens.
     pub output_tokens: u64,
+    pub cache: Cache,
+}
+
+/// Those of a call's input tokens that were read from a cache, or written to one.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub struct Cache {
+    pub read: u64,
+    pub written: u64,
+    /// These are among `written`.
+    pub written_for_an_hour: u64,
 }
 
 /// What a reply has said so far.
@@ -46,6 +58,7 @@ pub struct Counts {
     pub output: Option<u64>,
     /// A running count, or an estimate from what has arrived.
     pub output_so_far: u64,
+    pub cache: Cache,
 }
 
 /// Reads the token counts in a reply while it streams.

@@ -31,6 +31,7 @@ impl Overruns {
             input_tokens: estimate.input_tokens,
             max_input_tokens: estimate.max_input_tokens.max(largest.input_tokens),
             max_output_tokens: estimate.max_output_tokens.max(largest.output_tokens),
+            ..TokenEstimate::default()
         }
     }
 

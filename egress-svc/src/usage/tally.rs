@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Counts, tokens_in};
+use super::{Cache, Counts, tokens_in};
 
 /// Each dialect has at most one name in each list, and the lists of one side are added up. The input
 /// counts of OpenAI and Gemini have the cached tokens in them already.
@@ -22,6 +22,19 @@ const INPUT: [&[&str]; 4] = [
 const OUTPUT: [&[&str]; 2] = [
     &["output_tokens", "completion_tokens", "outputTokens", "outputTokenCount", "candidatesTokenCount"],
     &["thoughtsTokenCount"],
+];
+/// JSON pointers into a reply's usage, of which each dialect has at most one in each list.
+#[rustfmt::skip]
+const CACHE: [&[&str]; 3] = [
+    &[
+        "/cache_read_input_tokens", "/cacheReadInputTokens", "/cacheReadInputTokenCount", "/cachedContentTokenCount",
+        "/input_tokens_details/cached_tokens", "/prompt_tokens_details/cached_tokens", "/prompt_cache_hit_tokens",
+    ],
+    &[
+        "/cache_creation_input_tokens", "/cacheWriteInputTokens", "/cacheWriteInputTokenCount",
+        "/input_tokens_details/cache_write_tokens", "/prompt_tokens_details/cache_write_tokens",
+    ],
+    &["/cache_creation/ephemeral_1h_input_tokens"],
 ];
 const TOTAL: [&[&str]; 1] = [&["total_tokens", "totalTokens", "totalTokenCount"]];
 const LAST_EVENTS: [&str; 4] =
@@ -48,6 +61,7 @@ pub struct Tally {
 struct Reported {
     input: Option<u64>,
     output: Option<u64>,
+    cache: Cache,
 }
 
 /// Only these places are read, so nothing that the model wrote can pass for a count.
@@ -78,7 +92,9 @@ impl Tally {
             headers.get(format!("x-amzn-bedrock-{name}-token-count"))?.to_str().ok()?.parse().ok()
         };
         let input = sum(["input", "cache-read-input", "cache-write-input"].map(count));
-        self.add(Reported { input, output: count("output") }, true);
+        let [read, written] = ["cache-read-input", "cache-write-input"].map(|it| count(it).unwrap_or_default());
+        let cache = Cache { read, written, ..Cache::default() };
+        self.add(Reported { input, output: count("output"), cache }, true);
     }
 
     pub fn read(&mut self, json: &[u8]) {
@@ -128,6 +144,7 @@ impl Tally {
             input,
             output: self.reported.output.filter(is_credible),
             output_so_far: self.reported.output.unwrap_or_default().max(text_tokens),
+            cache: self.reported.cache,
         }
     }
 
@@ -150,10 +167,14 @@ impl Tally {
         let count = |raw: Option<&RawValue>| value(raw?).as_u64();
         let input = count(document.prompt_eval_count);
         let output = count(document.eval_count);
-        self.add(Reported { input, output }, true);
+        self.add(Reported { input, output, ..Reported::default() }, true);
     }
 
-    fn add(&mut self, Reported { input, output }: Reported, is_final: bool) {
+    fn add(&mut self, Reported { input, output, cache }: Reported, is_final: bool) {
+        let known = &mut self.reported.cache;
+        known.read = known.read.max(cache.read);
+        known.written = known.written.max(cache.written);
+        known.written_for_an_hour = known.written_for_an_hour.max(cache.written_for_an_hour);
         self.reported.input = self.reported.input.max(input);
         self.reported.output = self.reported.output.max(output);
         self.is_final |= is_final && output.is_some();
@@ -175,9 +196,14 @@ impl Reported {
         // Some servers count reasoning tokens only in the total.
         let rest =
             |side: Option<u64>| Some(count(&TOTAL)?.saturating_sub(side.unwrap_or_default()));
+        let [read, written, written_for_an_hour] = CACHE.map(|pointers| {
+            let in_one = |usage: &Value| pointers.iter().find_map(|it| usage.pointer(it)?.as_u64());
+            in_one(usage).max(sum(iterations.into_iter().flatten().map(in_one))).unwrap_or_default()
+        });
+        let cache = Cache { read, written, written_for_an_hour };
         match input {
-            Some(_) => Self { input, output: output.max(rest(input)) },
-            None => Self { input: rest(output), output },
+            Some(_) => Self { input, output: output.max(rest(input)), cache },
+            None => Self { input: rest(output), output, cache },
         }
     }
 }

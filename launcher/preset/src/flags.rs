@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{HostEnv, Layer};
 use bulkhead_proto::text::as_text;
 
-use crate::{Host, quoting, rules};
+use crate::{Budget, Host, quoting, rules};
 
 #[derive(Debug, Default)]
 pub struct Flags {
@@ -16,6 +16,7 @@ pub struct Flags {
     pub ca_files: Vec<PathBuf>,
     pub publish: Vec<String>,
     pub no_undo: bool,
+    pub budget: Option<Budget>,
     /// The files and folders that the operator has granted, for this run or for the project.
     pub readable: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
@@ -64,6 +65,7 @@ impl Flags {
             tables: "undo.enabled = false".into(),
             ..Layer::default()
         });
-        hosts.chain(roots).chain(ports).chain(permit).chain(undo).collect()
+        let budget = self.budget.as_ref().map(|it| Layer { origin: "--budget".into(), rules: it.rule(), ..Layer::default() });
+        hosts.chain(roots).chain(ports).chain(permit).chain(budget).chain(undo).collect()
     }
 }

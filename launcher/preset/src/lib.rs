@@ -3,6 +3,7 @@
 //! Runs with the operator's rights, before the box exists. Trusts the operator's variables and files,
 //! except wherever a box can write: nothing found there may widen the next run. Starts no thread.
 
+mod budget;
 mod catalog;
 mod choice;
 mod committed;
@@ -34,6 +35,7 @@ use bulkhead_config::{Config, ConfigFile, Engine, HostEnv, Layer};
 use bulkhead_proto::text::{as_text, printable};
 use serde_json::json;
 
+pub use budget::Budget;
 use catalog::Catalog;
 pub use catalog::agent_utilities;
 use choice::Choice;

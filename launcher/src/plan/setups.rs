@@ -120,6 +120,7 @@ pub(crate) fn egress_setup(
     let granted_file = granted_file_of(context, Service::EGRESS);
     EgressSetup {
         fields: fields.collect(),
+        prices: config.all_prices(),
         targets: targets.collect(),
         relays_to_log: config.logs_agent_telemetry,
         box_id: box_id.into(),

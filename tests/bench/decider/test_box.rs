@@ -116,6 +116,7 @@ pub fn file(operation: FileOperation, name: &str) -> Ask {
 
 pub fn upload(body_bytes: u64) -> Ask {
     ask(Input::Http(HttpInput {
+        model: None,
         host: "api.example.com".into(),
         port: 443,
         method: "POST".into(),

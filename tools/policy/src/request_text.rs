@@ -21,10 +21,12 @@ use super::recording::{action_of, success};
 use super::words::FILE_VERBS;
 
 const OTHER_VERBS: [&str; 5] = ["run", "python", "connect", "call", "mcp"];
-const DETAILS: [&str; 13] = [
+const DETAILS: [&str; 16] = [
     "approved",
     "body_bytes",
+    "cached_tokens",
     "caller",
+    "cost_micros",
     "cwd",
     "failed",
     "findings",
@@ -32,6 +34,7 @@ const DETAILS: [&str; 13] = [
     "ip",
     "ip4",
     "ip6",
+    "model",
     "output_tokens",
     "program_path",
     "status",
@@ -104,6 +107,8 @@ impl Scene<'_> {
                 outcome.status = details.number("status")?.or(Some(200));
                 outcome.input_tokens = details.number("input_tokens")?;
                 outcome.output_tokens = details.number("output_tokens")?;
+                outcome.cached_tokens = details.number("cached_tokens")?;
+                outcome.cost_micros = details.number("cost_micros")?;
             }
             _ => {}
         }
@@ -315,6 +320,7 @@ impl Scene<'_> {
             body_bytes,
             intercepted,
             fields,
+            model: details.0.remove("model"),
         }))]);
         Ok(turns)
     }

@@ -13,7 +13,8 @@ pub use plain::{Field, FieldKind, NotShowable, PlainAction, PlainInput, Values};
 pub use table::Action;
 
 /// The fields of an `http:request`'s output that a model's reply gives.
-pub const USAGE: [&str; 2] = ["input_tokens", "output_tokens"];
+pub const USAGE: [&str; 4] = ["input_tokens", "output_tokens", "cached_tokens", COST];
+pub const COST: &str = "cost_micros";
 /// The entity type of every built-in action.
 pub const ACTION_TYPE: &str = "Box::Action";
 pub const NAMESPACE: &str = "Box";

@@ -32,6 +32,7 @@ use bulkhead_policy_schema::Record;
 pub use bulkhead_policy_schema::{Origin, parts, statements};
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{FileForbid, NamedPath};
+use dogwood_language::Event;
 use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
@@ -69,6 +70,7 @@ pub struct Policy {
     path: String,
     text: String,
     reads_body_bytes: bool,
+    reads_model: bool,
     reads_findings: bool,
     /// The actions for which a verdict may need more than the ask has.
     inspected: BTreeSet<Action>,
@@ -121,6 +123,7 @@ impl Policy {
         // This only tells the gateway whether to wait for a size. A body that is not measured
         // counts as huge, so a wrong guess lets nothing pass.
         let reads_body_bytes = text.contains("body_bytes");
+        let reads_model = names_a_field(text, "model");
         let inspects = |rule: &Rule, action: Action| {
             let is_shown = action == Action::HttpRequest && rule.label.wait().is_some();
             rule.actions.contains(&action)
@@ -146,6 +149,7 @@ impl Policy {
             path,
             text,
             reads_body_bytes,
+            reads_model,
             reads_findings,
             inspected,
             is_shadow_run: false,
@@ -359,6 +363,17 @@ impl Policy {
         self.reads_body_bytes
     }
 
+    pub fn reads_model(&self) -> bool {
+        self.reads_model
+    }
+
+    /// Whether a rule that can refuse would miss this request if it had no cost.
+    pub fn needs_cost(&self, request: &Event) -> bool {
+        let enforced = self.rules.iter().filter(|rule| rule.label.mode != Mode::Shadow);
+        let mut clauses = enforced.flat_map(|rule| rule.clauses()).filter_map(|index| self.clauses.get(index));
+        clauses.any(|clause| clause.needs_cost(request))
+    }
+
     /// Whether a rule on the network, or on its history, tells this caller from others.
     pub fn names_on_the_network(&self, caller: &str) -> bool {
         let in_rule = |rule: &Arc<Rule>, action: Action| {
@@ -432,4 +447,17 @@ impl Policy {
             actions.map(|&action| (&**rule, action))
         })
     }
+}
+
+/// Whether the text has `.name`, `has name` or `"name"`, which are the ways in which a rule or a macro reads a field.
+fn names_a_field(text: &str, name: &str) -> bool {
+    let code: Vec<_> = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
+    let code = code.join("\n");
+    code.match_indices(name).any(|(at, _)| {
+        let (before, rest) = code.split_at(at);
+        let after = rest.get(name.len()..).unwrap_or_default();
+        let is_whole = !after.starts_with(|c: char| c.is_alphanumeric() || c == '_');
+        let before = before.trim_end();
+        is_whole && (before.ends_with('.') || before.ends_with("has") || before.ends_with('"') && after.starts_with('"'))
+    })
 }

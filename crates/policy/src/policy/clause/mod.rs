@@ -19,6 +19,7 @@ use dogwood_local_engine::leaf_key;
 
 use super::amounts::UnsignedAmounts;
 use super::selector::{Selector, stream};
+use crate::action::COST;
 use crate::action::{ACTION_TYPE, Action, Tool};
 use crate::event::to_json;
 use crate::request::Request;
@@ -253,6 +254,11 @@ impl Clause {
     /// Whether it may read the token counts of the response that follows this request.
     pub fn needs_usage(&self, request: &Event) -> bool {
         self.filters.iter().any(|filter| filter.reads_usage && filter.passes(request, is_restated))
+    }
+
+    /// The same for the cost alone.
+    pub fn needs_cost(&self, request: &Event) -> bool {
+        self.filters.iter().any(|filter| filter.details.contains(COST) && filter.passes(request, is_restated))
     }
 
     /// Each input field that it compares with text: the field, the text and, if the field is a

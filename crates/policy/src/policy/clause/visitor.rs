@@ -9,7 +9,7 @@ use dogwood_language::temporal_ast::{
 use dogwood_local_engine::TickRate;
 
 use super::{FOR_EVER, FieldOwner, Filter, Sticky, literal};
-use crate::action::{Action, Tool, USAGE};
+use crate::action::{Action, COST, Tool, USAGE};
 
 /// How a formula depends on the past.
 #[derive(Clone, Copy)]
@@ -166,6 +166,9 @@ impl Visitor {
             .map(|path| path.join("."))
             .collect();
         details.extend(reads_usage.then(|| "usage".into()));
+        // The events of a release that had no cost lack it, though they have the counts.
+        let reads_cost = paths.iter().any(|path| *path == ["output", COST]);
+        details.extend(reads_cost.then(|| COST.into()));
         self.filters.push(Filter {
             action_type: namespace.clone(),
             name: name.clone(),
