@@ -41,6 +41,8 @@ pub enum Refusal {
     MissingProxyPassword,
     /// A model's WebSocket, which would spend tokens with no decision between its calls.
     Unmetered,
+    /// The server refused a log-in's token, and there is a new one for the client's next try.
+    Renewed,
     /// The server closed a kept-alive connection as a request went out. Over HTTP/1.1 the client's is
     /// closed in the same way, with no answer: only the client knows whether it is safe to try again.
     Stale(String),
@@ -124,7 +126,7 @@ impl Refusal {
             // Git prints a report itself.
             Self::Git { report, .. } if !report.is_empty() => None,
             // The client recovers from these by itself.
-            Self::SeeOther(_) | Self::Unmetered | Self::MissingProxyPassword => None,
+            Self::SeeOther(_) | Self::Unmetered | Self::MissingProxyPassword | Self::Renewed => None,
             _ => Some(self.status_and_body().1),
         }
     }
@@ -169,6 +171,7 @@ impl Refusal {
             Self::Request(denial) => {
                 (StatusCode::FORBIDDEN, format!("http:request gate: {denial}"))
             }
+            Self::Renewed => (StatusCode::SERVICE_UNAVAILABLE, "the log-in has been renewed; try again".into()),
             Self::Enforced(hard_deny, _) => (StatusCode::FORBIDDEN, hard_deny.body().into()),
             Self::Mcp(refusal) => {
                 let status =

@@ -26,6 +26,8 @@ pub(crate) struct LaunchContext<'a> {
     pub runtime_dir: PathBuf,
     /// One for each of the config's routes.
     pub credentials: Vec<Credential>,
+    /// Leads to the process that gets a secret for which a program must run.
+    pub fetcher: Option<Channel>,
     /// One for each of the config's telemetry targets.
     pub target_secrets: Vec<Option<String>>,
     /// The config's labels, with the repositories that hold labelled content once those have been searched.
@@ -63,6 +65,7 @@ impl<'a> LaunchContext<'a> {
             host,
             runtime_dir,
             credentials: Vec::new(),
+            fetcher: None,
             target_secrets: Vec::new(),
             labels: config.labels.iter().map(bulkhead_preset::label_for_decider).collect(),
             upstream_proxy: egress_setup::Proxy::default(),

@@ -1,22 +1,12 @@
 //! Joins a run to the user's git remotes and keys.
 
-use std::time::Duration;
-
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_git_access::{GitAccess, Granted};
 use bulkhead_preset::Preset;
 use bulkhead_review::Reviewer;
 
 use crate::grants::{Grant, Grants};
-use crate::test_switch;
-
-/// Time enough to touch a key or to answer a keychain's window.
-const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub(crate) fn helper_timeout() -> Duration {
-    let shorter = test_switch::read(test_switch::HELPER_TIMEOUT).and_then(|it| it.parse().ok());
-    shorter.map_or(HELPER_TIMEOUT, Duration::from_millis)
-}
+use crate::secrets::helper_timeout;
 
 pub(crate) fn access<'a>(
     config: &'a Config,

@@ -11,6 +11,7 @@ use crate::{Result, test_switch};
 
 const ALIAS: &str = "bulkhead-alias";
 const ASK: &str = "bulkhead-ask";
+const CREDENTIAL: &str = "bulkhead-credential";
 const INTERPRETER: &str = "bulkhead-interpreter";
 const CHANGE_TOOLS: &str = "bulkhead-changes";
 const POLICY_TOOLS: &str = "bulkhead-policy";
@@ -81,6 +82,10 @@ impl Host {
         self.launcher.with_file_name(ALIAS)
     }
 
+    pub fn credential_program(&self) -> PathBuf {
+        self.launcher.with_file_name(CREDENTIAL)
+    }
+
     pub fn interpreter(&self) -> PathBuf {
         self.launcher.with_file_name(INTERPRETER)
     }
@@ -95,7 +100,7 @@ impl Host {
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
         binaries_beside(&self.launcher).chain([self.interpreter()]).chain(
-            [ASK, CHANGE_TOOLS, POLICY_TOOLS, "bulkhead-console", "bulkhead-fleet"]
+            [ASK, CHANGE_TOOLS, CREDENTIAL, POLICY_TOOLS, "bulkhead-console", "bulkhead-fleet"]
                 .map(|name| self.launcher.with_file_name(name)),
         )
     }

@@ -37,6 +37,7 @@ mod run;
 mod run_record;
 mod running;
 mod scores;
+mod secrets;
 mod slots;
 #[cfg(target_os = "linux")]
 mod standalone;

@@ -33,6 +33,7 @@ use crate::plan::ALIAS;
 use crate::prompt::Prompt;
 use crate::run_record::record_run;
 use crate::running::{connect, open_box_dir};
+use crate::secrets::Fetcher;
 use crate::slots::Slot;
 use crate::summary::{Rules, RunLog, Summary};
 use crate::{Result, git, join, output, periodic, supervisor, wall_time};
@@ -139,12 +140,15 @@ fn start_and_run(
     let git_access = git::access(config, operator, preset.as_ref(), &reviewer, grants.clone());
     let (questions, checkpoints_end) = Channel::pair()?;
     let prompt = Prompt::new(&config.box_dir, config.checkout.is_some(), operator);
+    let mut fetcher = Fetcher::new(config, operator, &host)?;
+    let (secret_requests, supervisors_end) = Channel::pair()?;
     let context = LaunchContext {
         run: Some(run.clone()),
         // A reload may bring `@mask` and `@review` rules.
         reviewer: config.has_its_own_view().then_some(checkpoints_end),
         labels: committed.labels(),
-        credentials: config.read_secrets()?,
+        credentials: fetcher.read_all()?,
+        fetcher: Some(supervisors_end),
         target_secrets: config.read_target_secrets()?,
         upstream_proxy: config.read_upstream_proxy()?,
         dialer: crate::scores::Dialer::new(config),
@@ -166,10 +170,6 @@ fn start_and_run(
     let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms, slot, &git_access)?;
     let (git_stopper, stop_git) = Channel::pair()?;
     let log = RunLog::open(&config.shared_dir.join(LOG_FOLDER), run.id());
-    // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
-    // end reports a failure that lasts.
-    let lender = preset.as_ref().filter(|preset| preset.lends_login());
-    let exchange_login = lender.map(|preset| || drop(preset.exchange_login(config)));
     let mut commits = CommitWatch::new(config, committed);
     let watch_commits = commits.as_mut().map(|commits| || commits.look());
     let note_alive = (run.record.kind == Kind::Snapshot).then_some(|| snapshot::note_alive(&run));
@@ -177,13 +177,15 @@ fn start_and_run(
     let answer = || reviewer.serve(&questions);
     let answer_git = || git_access.serve(&supervisor.git_listeners, &stop_git);
     let run_and_stop = || {
-        let ended = periodic::during(exchange_login, || periodic::during(note_alive, watched_job));
+        let ended = periodic::during(note_alive, watched_job);
         let stopped = supervisor.stop();
         questions.close();
         git_stopper.close();
+        secret_requests.close();
         (ended, stopped)
     };
-    let (ended, stopped) = periodic::beside(answer, || periodic::beside(answer_git, run_and_stop));
+    let with_secrets = || periodic::beside(|| fetcher.serve(&secret_requests), run_and_stop);
+    let (ended, stopped) = periodic::beside(answer, || periodic::beside(answer_git, with_secrets));
     let staged = reviewer.finish();
     let which = config_flag(config, operator);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));

@@ -1,18 +1,22 @@
 //! The operator's secrets, and the placeholders that stand for them in the box.
 
-pub(crate) mod aws;
-
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
+use std::path::Path;
 
 use bulkhead_proto::text::{hex, random_hex};
-use bulkhead_proto::v1::Secret;
 use ring::digest::{SHA256, digest};
 
 use crate::error::{ConfigError, Diagnostic};
 use crate::model::{Config, Route, SecretSource, Target, TargetSecret};
 use crate::source::read_text;
+
+const AWS_KEY_ID_VARIABLE: &str = "AWS_ACCESS_KEY_ID";
+pub(crate) const AWS_SECRET_KEY_VARIABLE: &str = "AWS_SECRET_ACCESS_KEY";
+/// The fake key id that the box gets, since an SDK sends no request without one. The gateway
+/// replaces every signature that is made with it.
+const AWS_PLACEHOLDER_KEY_ID: &str = "BULKHEADPLACEHOLDER0";
 
 #[derive(Clone)]
 pub struct Credential {
@@ -29,9 +33,12 @@ impl fmt::Debug for Credential {
 
 impl Config {
     /// Returns one credential for each route, in order. Routes that share a variable share a
-    /// placeholder, since the variable can hold only one.
-    pub fn read_secrets(&self) -> Result<Vec<Credential>, ConfigError> {
-        self.secrets_from(|name| std::env::var_os(name))
+    /// placeholder, since the variable can hold only one. `fetch` gives a secret for which a program must run.
+    pub fn read_secrets(
+        &self,
+        fetch: impl FnMut(&Route) -> Result<String, String>,
+    ) -> Result<Vec<Credential>, ConfigError> {
+        self.secrets_from(|name| std::env::var_os(name), fetch)
     }
 
     /// Returns, for each telemetry target in order, the value of the header that carries its
@@ -54,15 +61,21 @@ impl Config {
     pub(crate) fn secrets_from(
         &self,
         variable: impl Fn(&str) -> Option<OsString>,
+        mut fetch: impl FnMut(&Route) -> Result<String, String>,
     ) -> Result<Vec<Credential>, ConfigError> {
         let mut placeholders = BTreeMap::<&str, String>::new();
         let mut credentials = Vec::new();
         for route in &self.routes {
-            let secret = match route.source {
+            let secret = match &route.source {
                 SecretSource::Variable => {
                     secret(&route.variable, &route.name, variable(&route.variable))
                 }
-                _ => route.stored_secret().map(|secret| secret.text),
+                SecretSource::File(path) => route.read_file(path),
+                SecretSource::Found(secret) => Ok(secret.0.clone()),
+                // A log-in is read when it is first used, so that no start waits for a renewal.
+                SecretSource::Login(_) => Ok("unread".into()),
+                SecretSource::Aws { .. } | SecretSource::Command(_) => fetch(route)
+                    .map_err(|cause| Diagnostic::plain(format!("credential setup failed: {cause}"))),
             };
             let located = |diagnostic: Diagnostic| diagnostic.in_file(&self.source.as_typed, "");
             let random =
@@ -94,41 +107,39 @@ impl Config {
         for (route, credential) in self.routes.iter().zip(credentials) {
             variables.push((route.variable.clone(), credential.placeholder.clone()));
             if let SecretSource::Aws { .. } = route.source {
-                variables.push((aws::KEY_ID_VARIABLE.into(), aws::PLACEHOLDER_KEY_ID.into()));
+                variables.push((AWS_KEY_ID_VARIABLE.into(), AWS_PLACEHOLDER_KEY_ID.into()));
             }
         }
         variables
     }
 
     /// Reads a route's secret from its file again, since another program may renew it while the
-    /// box runs.
-    pub fn renewed_secret(&self, route: &str) -> Secret {
-        let route = self.routes.iter().find(|known| known.name == route);
-        let route = route.ok_or_else(|| Diagnostic::plain("the config has no such route"));
-        route.and_then(Route::stored_secret).unwrap_or_else(|diagnostic| Secret {
-            refused: Some(ConfigError::from(diagnostic).to_string()),
-            ..Secret::default()
-        })
+    /// box runs. Returns `None` if it has no file.
+    pub fn reread_secret_file(&self, route: &str) -> Option<Result<String, ConfigError>> {
+        let route = self.routes.iter().find(|known| known.name == route)?;
+        let SecretSource::File(path) = &route.source else { return None };
+        Some(route.read_file(path).map_err(ConfigError::from))
     }
 }
 
 impl Route {
-    fn stored_secret(&self) -> Result<Secret, Diagnostic> {
+    /// Whether a program may have to give its secret while the box runs.
+    pub fn is_fetched(&self) -> bool {
         match &self.source {
-            SecretSource::Variable => {
-                Err(Diagnostic::plain("a variable is read only at the start"))
-            }
-            SecretSource::Aws { profile, folder } => aws::read_profile(folder, profile),
-            SecretSource::File(path) => {
-                let text = read_text("secret file", path)?.trim().to_owned();
-                if text.is_empty() || text.contains(char::is_control) {
-                    let cause = format!("{} is empty, or has several lines", path.display());
-                    let fix = format!("write the secret for `[{}]` on one line", self.name);
-                    return Err(setup_failed(cause, &fix));
-                }
-                Ok(Secret { text, ..Secret::default() })
-            }
+            SecretSource::Aws { .. } | SecretSource::Login(_) => true,
+            SecretSource::Command(command) => command.lasts.is_some(),
+            _ => false,
         }
+    }
+
+    fn read_file(&self, path: &Path) -> Result<String, Diagnostic> {
+        let text = read_text("secret file", path)?.trim().to_owned();
+        if text.is_empty() || text.contains(char::is_control) {
+            let cause = format!("{} is empty, or has several lines", path.display());
+            let fix = format!("write the secret for `[{}]` on one line", self.name);
+            return Err(setup_failed(cause, &fix));
+        }
+        Ok(text)
     }
 }
 

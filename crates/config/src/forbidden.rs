@@ -49,8 +49,8 @@ const CREDENTIAL_STORES: &[&str] = &[
 #[rustfmt::skip]
 pub(crate) const LOGINS: &[&str] = &[
     ".azure", ".cargo/credentials.toml", ".claude/.credentials.json", ".codex/auth.json",
-    ".config/gh", ".git-credentials", ".local/share/keyrings", ".password-store",
-    ".pi/agent/auth.json",
+    ".config/gh", ".git-credentials", ".gemini/oauth_creds.json", ".local/share/keyrings",
+    ".local/share/opencode/auth.json", ".password-store", ".pi/agent/auth.json",
 ];
 
 fn is_one_of(path: &Path, list: &[&str]) -> bool {

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use crate::checkpoints;
+use crate::{checkpoints, secret_sources};
 use crate::error::{ConfigError, Diagnostic};
 use crate::model::{Config, LinkedPath};
 use crate::paths::strictly_inside;
 
 impl Config {
-    /// Repeats the checks on links and on replacement checkpoints, with the further roots that
+    /// Repeats the checks on links, replacement checkpoints and secret sources, with the further roots that
     /// the policy names.
     pub fn check_links_under<'a>(
         &'a self,
@@ -30,6 +30,7 @@ pub(crate) fn check_links<'a>(
     let writable: Vec<_> =
         granted.chain(&config.roots).chain([&config.workspace]).chain(roots).collect();
     checkpoints::check_not_writable(config, &writable)?;
+    secret_sources::check_not_writable(&config.routes, &writable)?;
     for LinkedPath { subject, span, resolved } in &config.linked {
         for link in &resolved.links {
             let mut around =

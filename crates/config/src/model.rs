@@ -1,12 +1,14 @@
 //! A config that has passed every check. Each path in it is absolute and canonical.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::checkout::Checkout;
 use crate::error::Span;
+use crate::login::Login;
 use crate::limits::{Bytes, Limits};
 use crate::paths::Resolved;
 use crate::proxy::ProxySetting;
@@ -86,6 +88,7 @@ pub struct Config {
     /// `[files] roots`.
     pub roots: Vec<PathBuf>,
     pub routes: Vec<Route>,
+    pub(crate) secret_files: Vec<PathBuf>,
     pub labels: Vec<Label>,
     pub fields: Vec<Field>,
     /// Its own, without the defaults.
@@ -246,17 +249,50 @@ pub struct Route {
     pub param: Option<String>,
     pub inject_always: bool,
     pub phantom_prefix: String,
+    /// Further headers that go with the credential.
+    pub headers: Vec<(String, Hidden)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub enum SecretSource {
     /// The operator's variable of the same name as the route's.
     Variable,
     File(PathBuf),
+    /// With no profile, the SDK's default chain.
     Aws {
-        profile: String,
-        folder: PathBuf,
+        profile: Option<String>,
     },
+    Command(SecretCommand),
+    /// An agent's log-in, which a preset has found.
+    Login(Box<Login>),
+    /// A key that a preset has found in an agent's settings.
+    Found(Hidden),
+}
+
+/// A program that prints a secret. It runs outside the box.
+#[derive(Debug, Clone)]
+pub struct SecretCommand {
+    /// What an error calls it.
+    pub name: String,
+    pub words: Vec<String>,
+    /// The files that it runs. The box must not be able to write one.
+    pub files: Vec<PathBuf>,
+    /// It prints a JSON object, and this field is the secret.
+    pub field: Option<String>,
+    /// The operator's variables that it gets. A name may end in `*`.
+    pub variables: Vec<String>,
+    /// It runs again once its secret is this old. Otherwise it runs only at the start.
+    pub lasts: Option<Duration>,
+}
+
+/// A secret, which `Debug` leaves out.
+#[derive(Clone)]
+pub struct Hidden(pub String);
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Hidden").finish_non_exhaustive()
+    }
 }
 
 /// `[network]`.
@@ -279,7 +315,7 @@ pub struct PublishedPort {
 }
 
 /// An entry of `[network] hosts`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub struct HostMapping {
     /// Lowercase, without a trailing dot.
     pub name: String,
@@ -357,12 +393,9 @@ impl Config {
         self.engine == Engine::Native && !self.checkpoints.contains_key("files")
     }
 
-    /// The files that `file://` secrets name. Nothing in the box may read or change one.
+    /// The paths that `file://` secrets and secret sources name. Nothing in the box may read or change one.
     pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.routes.iter().filter_map(|route| match &route.source {
-            SecretSource::File(path) => Some(path),
-            _ => None,
-        })
+        self.secret_files.iter()
     }
 
     /// The tools and the stdio servers, each with its caller's name.

@@ -4,13 +4,14 @@ use bulkhead_canonical::Destination;
 use http::HeaderName;
 
 use crate::context::LoadContext;
-use crate::credentials::aws;
+use crate::credentials::AWS_SECRET_KEY_VARIABLE;
 use crate::document::{
     Entry, MAX_ENTRIES, MAX_LABEL_BYTES, Table, Text, check_name, not_supported, refusing,
 };
 use crate::environment;
 use crate::error::Diagnostic;
 use crate::model::{McpServers, Route, SecretSource};
+use crate::secret_sources::SecretSources;
 
 const SECRET_KEYS: &[&str] = &[
     "ref",
@@ -47,6 +48,7 @@ pub(crate) fn read(
 ) -> Result<Vec<Route>, Diagnostic> {
     let mut routes: Vec<Route> = Vec::new();
     let mut bound = Vec::new();
+    let sources = SecretSources::read(context, top)?;
     let egress = top.table("egress")?;
     let servers = top.table("mcp")?;
     for entry in &egress.entries {
@@ -58,7 +60,7 @@ pub(crate) fn read(
     let has_secret =
         |entry: &&Entry<'_>| entry.table().is_ok_and(|table| table.get("secret").is_some());
     for entry in egress.entries.iter().chain(servers.entries.iter().filter(has_secret)) {
-        let route = route(context, entry, &mut bound, mcp, callers);
+        let route = route(context, entry, &sources, &mut bound, mcp, callers);
         let Some(route) = context.skip_if_optional(&entry.key.span, route)? else { continue };
         let warnings = &mut context.warnings;
         let first = routes.iter().find(|earlier| earlier.variable == route.variable);
@@ -83,13 +85,14 @@ pub(crate) fn read(
 fn route<'a>(
     context: &mut LoadContext<'_>,
     entry: &Entry<'a>,
+    sources: &SecretSources,
     bound: &mut Vec<BoundDestination<'a>>,
     mcp: &McpServers,
     callers: &[String],
 ) -> Result<Route, Diagnostic> {
     let table = entry.table()?;
     let secret = table.table("secret").map_err(Diagnostic::unquoted)?;
-    let (source, variable) = source(context, entry.full_key.trim_start_matches("egress."), &secret)
+    let (source, variable) = source(context, entry.full_key.trim_start_matches("egress."), &secret, sources)
         .map_err(Diagnostic::unquoted)?;
     table.choice("protocol", &["http"])?;
     let header = header(&secret)?;
@@ -107,6 +110,7 @@ fn route<'a>(
         or_bearer: secret.flag("or_bearer").map_err(Diagnostic::unquoted)?.unwrap_or(false),
         inject_always: secret.choice("inject", &["phantom", "always"])? == Some("always"),
         phantom_prefix: phantom_prefix(&secret)?,
+        headers: Vec::new(),
     })
 }
 
@@ -148,6 +152,7 @@ fn source(
     context: &mut LoadContext<'_>,
     label: &str,
     secret: &Table<'_>,
+    sources: &SecretSources,
 ) -> Result<(SecretSource, String), Diagnostic> {
     // Without `ref`, the keys are checked first so that a misspelt `ref` is reported as such.
     // With it they are checked last, so that an unsupported scheme is reported before its own
@@ -157,13 +162,17 @@ fn source(
     }
     let reference = secret.require("ref", "\"env://NAME\"")?.text()?;
     let at_reference = |diagnostic: Diagnostic| diagnostic.at(&reference.span);
-    let found = match reference.value.split_once("://").filter(|(_, body)| !body.is_empty()) {
+    let found = match reference.value.split_once("://") {
         Some(("aws", profile)) => {
             only_keys(secret, "an `aws://` secret", |key| AWS_KEYS.contains(&key))?;
-            let folder = context.host_env.home.join(".aws");
-            (SecretSource::Aws { profile: profile.into(), folder }, aws::SECRET_KEY_VARIABLE.into())
+            let profile = (!profile.is_empty()).then(|| profile.into());
+            (SecretSource::Aws { profile }, AWS_SECRET_KEY_VARIABLE.into())
         }
-        Some(("file", path)) => {
+        Some((scheme, name)) if let Some(command) = sources.command_for(scheme, name) => {
+            secret.require("env", "\"API_KEY\"")?;
+            (SecretSource::Command(command.map_err(at_reference)?), file_variable(label, secret)?)
+        }
+        Some(("file", path)) if !path.is_empty() => {
             let file = context.stack.bases(&reference.span).resolve(path).map_err(at_reference)?;
             let source = SecretSource::File(file.path.clone());
             context.secret_files.push(file);

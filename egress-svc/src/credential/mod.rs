@@ -3,12 +3,14 @@
 mod placement;
 pub mod sigv4;
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use bulkhead_canonical::Destination;
 use bulkhead_checkpoint::Channel;
 use bulkhead_checkpoint::proto::{ReadSecret, Secret, egress_setup};
 use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use placement::Placement;
 use sigv4::Signer;
 use subtle::ConstantTimeEq;
@@ -35,8 +37,8 @@ pub struct Credentials {
 struct CredentialRoute {
     setup: egress_setup::Route,
     destinations: Vec<Destination>,
-    /// Absent if the secret is read from the launcher at each request.
-    fixed: Option<Arc<Placed>>,
+    /// The secret as it was at the start. An AWS route has none.
+    first: Option<Arc<Placed>>,
 }
 
 /// A secret that one request may use.
@@ -51,7 +53,23 @@ pub enum Credential {
 /// A secret that is sent as it is, in a header or in the query.
 pub struct Placed {
     placement: Placement,
+    headers: HeaderMap,
+    /// For an agent's log-in, what to ask the launcher if the server refuses the token.
+    if_rejected: Option<ReadSecret>,
     scrubber: Scrubber,
+}
+
+/// Why a request gets no credential.
+pub enum Withheld {
+    Denied(HardDeny),
+    /// The launcher has none. The text is for the agent, and says what the user can do.
+    Unavailable(String),
+}
+
+impl From<HardDeny> for Withheld {
+    fn from(hard_deny: HardDeny) -> Self {
+        Self::Denied(hard_deny)
+    }
 }
 
 /// Why a secret cannot be added to a request. It has no cause, since that could quote the secret.
@@ -79,38 +97,35 @@ impl Credentials {
         caller: &str,
         origin: &Origin,
         head: &Parts,
-    ) -> Result<Option<Credential>, HardDeny> {
-        let server = &origin.server;
-        let Some(CredentialRoute { setup, fixed, .. }) = self.route_for(origin, head.uri.path()) else {
+    ) -> Result<Option<Credential>, Withheld> {
+        let Some(CredentialRoute { setup, first, .. }) = self.route_for(origin, head.uri.path()) else {
             return Ok(None);
         };
         if !origin.tls {
-            return Err(HardDeny::Plaintext);
+            return Err(HardDeny::Plaintext.into());
         }
         if !setup.holders.is_empty() && !setup.holders.iter().any(|holder| holder == caller) {
-            return Err(HardDeny::Holder);
+            return Err(HardDeny::Holder.into());
         }
-        let unreadable = |error: BoxError| {
-            tracing::warn!(route = setup.name, %error, "a secret cannot be used");
-            UNREADABLE
-        };
-        let placed = match fixed {
-            Some(placed) => Arc::clone(placed),
-            None => {
-                let secret = self.read(&setup.name).await.map_err(unreadable)?;
-                if setup.aws {
-                    return Ok(Some(Credential::Signed(
-                        Signer::new(secret, &server.host, head)?.into(),
-                    )));
-                }
-                Placed::new(setup, &secret.text).map_err(unreadable)?
-            }
+        let question = || ReadSecret { route: setup.name.clone(), rejected: None };
+        let Some(first) = first else {
+            let signer = Signer::new(self.read(question()).await?, &origin.server.host, head)?;
+            return Ok(Some(Credential::Signed(signer.into())));
         };
         let is_placeholder = |text: Vec<u8>| text.ct_eq(setup.placeholder.as_bytes()).into();
-        if !setup.inject_always && !placed.placement.presented(head).is_some_and(is_placeholder) {
-            return Err(HardDeny::Placeholder);
+        if !setup.inject_always && !first.placement.presented(head).is_some_and(is_placeholder) {
+            return Err(HardDeny::Placeholder.into());
         }
-        Ok(Some(Credential::Placed(placed)))
+        if !setup.renewed {
+            return Ok(Some(Credential::Placed(Arc::clone(first))));
+        }
+        let placed = Placed::new(setup, &self.read(question()).await?.text);
+        Ok(Some(Credential::Placed(placed.map_err(|error| unreadable(&setup.name, error))?)))
+    }
+
+    /// Tells the launcher that the server has refused a log-in's token. Returns whether there is now another.
+    pub async fn renew(&self, question: ReadSecret) -> Result<bool, Withheld> {
+        Ok(Some(self.read(question.clone()).await?.text) != question.rejected)
     }
 
     pub fn covers(&self, origin: &Origin, path: &str) -> bool {
@@ -122,13 +137,23 @@ impl Credentials {
         self.routes.iter().find(|route| route.destinations.iter().any(names))
     }
 
-    async fn read(&self, route: &str) -> Result<Secret, BoxError> {
+    async fn read(&self, question: ReadSecret) -> Result<Secret, Withheld> {
         let launcher = Arc::clone(&self.launcher);
-        let question = ReadSecret { route: route.into() };
+        let route = question.route.clone();
         let ask = move || launcher.send(&question).and_then(|()| launcher.receive::<Secret>());
-        let mut secret = self.launcher_thread.run(ask).await??;
-        secret.refused.take().map_or(Ok(secret), |reason| Err(reason.into()))
+        let answer = self.launcher_thread.run(ask).await.map_err(|error| unreadable(&route, error))?;
+        let mut secret = answer.map_err(|error| unreadable(&route, error))?;
+        match secret.refused.take() {
+            None => Ok(secret),
+            Some(reason) if secret.is_public => Err(Withheld::Unavailable(reason)),
+            Some(reason) => Err(unreadable(&route, reason)),
+        }
     }
+}
+
+fn unreadable(route: &str, error: impl Display) -> Withheld {
+    tracing::warn!(route, %error, "a secret cannot be used");
+    UNREADABLE.into()
 }
 
 impl CredentialRoute {
@@ -137,8 +162,7 @@ impl CredentialRoute {
         let first = (!setup.aws).then(|| Placed::new(&setup, &setup.secret)).transpose()?;
         let destinations =
             setup.destinations.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?;
-        let fixed = if setup.renewed { None } else { first };
-        Ok(Self { fixed, destinations, setup })
+        Ok(Self { first, destinations, setup })
     }
 }
 
@@ -150,7 +174,15 @@ impl Placed {
             return Err("the secret or its placeholder is blank".into());
         }
         let (placement, forms) = Placement::new(route, secret)?;
-        Ok(Arc::new(Self { placement, scrubber: Scrubber::new(forms.iter().map(String::as_str)) }))
+        let mut headers = HeaderMap::new();
+        for (name, value) in &route.headers {
+            let mut value = HeaderValue::try_from(value)?;
+            value.set_sensitive(true);
+            headers.try_insert(HeaderName::try_from(name)?, value)?;
+        }
+        let scrubber = Scrubber::new(forms.iter().chain(route.headers.values()).map(String::as_str));
+        let if_rejected = route.is_login.then(|| ReadSecret { route: route.name.clone(), rejected: Some(secret.into()) });
+        Ok(Arc::new(Self { placement, headers, if_rejected, scrubber }))
     }
 }
 
@@ -158,7 +190,11 @@ impl Credential {
     /// Adds the secret or the signature. Nothing that a signature covers may change after this.
     pub fn add_to(&self, head: &mut Parts) -> Result<(), InjectError> {
         match self {
-            Self::Placed(placed) => placed.placement.inject(head),
+            Self::Placed(placed) => {
+                placed.placement.inject(head)?;
+                head.headers.extend(placed.headers.clone());
+                Ok(())
+            }
             Self::Signed(signer) => {
                 signer.sign(head, std::time::SystemTime::now()).map_err(|_| InjectError::Signing)
             }
@@ -167,6 +203,11 @@ impl Credential {
                 Ok(())
             }
         }
+    }
+
+    pub fn if_rejected(&self) -> Option<ReadSecret> {
+        let Self::Placed(placed) = self else { return None };
+        placed.if_rejected.clone()
     }
 
     pub fn scrubber(&self) -> Scrubber {

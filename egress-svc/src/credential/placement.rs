@@ -111,9 +111,12 @@ impl Placement {
                 head.headers.insert(AUTHORIZATION, real.clone());
             }
             Self::Header { name, real, as_bearer, .. } => {
-                // The server would have to choose between the operator's key and one of the agent's.
-                if as_bearer.is_some() {
-                    head.headers.remove(AUTHORIZATION);
+                // Any other token is dropped, or the server would choose between the operator's key and the agent's.
+                if let Some(as_bearer) = as_bearer
+                    && let Some(sent) = head.headers.remove(AUTHORIZATION)
+                    && sent.as_bytes().strip_prefix(BEARER.as_bytes()) == head.headers.get(name).map(HeaderValue::as_bytes)
+                {
+                    head.headers.insert(AUTHORIZATION, as_bearer.clone());
                 }
                 head.headers.insert(name, real.clone());
             }

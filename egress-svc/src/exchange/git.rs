@@ -255,7 +255,7 @@ impl Exchange<'_> {
         if let Reply::LfsBatch { base_url, is_upload } = &reply
             && head.status.is_success()
         {
-            let whole = Limited::new(body, limits::LFS_BATCH_BYTES).collect().await.map_err(unusable)?;
+            let whole = Limited::new(body, limits::LFS_BATCH_BYTES).boxed_unsync().collect().await.map_err(unusable)?;
             let rewritten = tickets.rewrite(&whole.to_bytes(), *is_upload, base_url, (&self.origin, &login));
             body = Full::from(rewritten.map_err(unusable)?).map_err(Into::into).boxed_unsync();
         }

@@ -20,7 +20,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 
-use crate::credential::{Credential, sigv4};
+use crate::credential::{Credential, Withheld, sigv4};
 use crate::decider::{Decider, NotPermitted, Permitted, TokenLog, ask};
 use crate::gateway::Gateway;
 use crate::meter::Meter;
@@ -138,11 +138,20 @@ pub async fn forward(
     if credential.is_none() {
         credential = exchange.gh_login(&head).await?.map(Credential::Gh);
     }
+    let if_rejected = credential.as_ref().and_then(Credential::if_rejected);
     exchange.prepare_head(&mut head, &permitted, credential)?;
     on_behalf.iter().for_each(|it| it.add_to(&mut head));
     let (permitted, response) =
         exchange.send(permitted, upstreams, &route, options, head, upload).await?;
     let response = exchange.reply(permitted, response).await?;
+    // With the 401, the agent would try to renew its stand-in, and then take itself for logged out.
+    if let Some(question) = if_rejected.filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
+        match gateway.credentials.renew(question).await {
+            Ok(true) => return Err(Refusal::Renewed),
+            Ok(false) => {}
+            Err(withheld) => return Err(exchange.withhold(withheld).await),
+        }
+    }
     match on_behalf {
         Some(on_behalf) => exchange.clean_git_reply(on_behalf, response).await,
         None => Ok(response),
@@ -153,6 +162,16 @@ impl Exchange<'_> {
     async fn enforce(&self, hard_deny: HardDeny) -> Refusal {
         let input = Input::Http(self.input.clone());
         Refusal::Enforced(hard_deny, self.decider.enforce(input, hard_deny.to_floor()).await)
+    }
+
+    async fn withhold(&self, withheld: Withheld) -> Refusal {
+        match withheld {
+            Withheld::Denied(hard_deny) => self.enforce(hard_deny).await,
+            Withheld::Unavailable(cause) => {
+                let hard_deny = Floor { gate: "credential".into(), reason: format!("has no credential: {cause}"), before_policy: true };
+                Refusal::Request(self.decider.enforce(Input::Http(self.input.clone()), hard_deny).await)
+            }
+        }
     }
 
     /// The gateway cannot tell whether the server would resolve the segment. If it sent the path as
@@ -196,12 +215,13 @@ impl Exchange<'_> {
                 signer
                     .take_body(head, body.map_err(Refusal::malformed)?)
                     .map(|()| Some(Credential::Signed(signer)))
+                    .map_err(Withheld::Denied)
             }
             other => other,
         };
         match signed {
             Ok(credential) => Ok(credential),
-            Err(hard_deny) => Err(self.enforce(hard_deny).await),
+            Err(withheld) => Err(self.withhold(withheld).await),
         }
     }
 

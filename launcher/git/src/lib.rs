@@ -5,7 +5,6 @@
 //! URL in a call only picks among the user's remotes.
 
 mod logins;
-mod programs;
 mod remotes;
 mod serve;
 mod settings;
@@ -20,7 +19,7 @@ use bulkhead_preset::{GitSetting, TrustedPaths};
 use bulkhead_review::Reviewer;
 
 use logins::Logins;
-use programs::Programs;
+use bulkhead_preset::programs::Programs;
 use remotes::Remotes;
 use settings::Settings;
 
@@ -57,7 +56,7 @@ impl<'a> GitAccess<'a> {
             config,
             remotes: Remotes::find(config, host_env, &settings, reviewer),
             settings,
-            programs: Programs { host_env, trusted_paths, timeout },
+            programs: Programs { trusted_paths, timeout },
             logins: Logins::default(),
             granted: Box::new(granted),
         }

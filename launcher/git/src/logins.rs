@@ -11,7 +11,7 @@ use bulkhead_proto::v1::{GitLogin, ReadGitLogin};
 use bulkhead_proto::{Channel, lock};
 
 use crate::GitAccess;
-use crate::programs::AccessError;
+use bulkhead_preset::programs::AccessError;
 
 /// Long enough for the requests of one fetch, and short enough to notice a new token.
 const KEPT_FOR: Duration = Duration::from_secs(30);
@@ -21,7 +21,10 @@ const AUTHORIZATION: &str = "authorization";
 
 /// The lock is held while a program runs, so the user is asked for one fingerprint or password at a time.
 #[derive(Default)]
-pub(crate) struct Logins(Mutex<HashMap<(String, Option<String>), (Instant, GitLogin)>>);
+pub(crate) struct Logins(Mutex<HashMap<Purpose, (Instant, GitLogin)>>);
+
+/// A remote, and the LFS operation if the log-in is for one.
+type Purpose = (String, Option<String>);
 
 impl GitAccess<'_> {
     pub(crate) fn login(&self, call: &ReadGitLogin, caller: &Channel) -> Result<GitLogin, AccessError> {
@@ -67,7 +70,7 @@ impl GitAccess<'_> {
             }
         };
         let question = format!("url=https://{user}{address}\n\n");
-        let filled = self.programs.run(&mut git, &self.helpers_name(), question.as_bytes(), caller)?;
+        let filled = self.programs.run(&mut git, &self.helpers_name(), question.as_bytes(), Some(caller))?;
         let field = |name: &str| filled.stdout.lines().find_map(|line| line.strip_prefix(name));
         // A token may stand alone in a URL.
         let lone_user = user.strip_suffix('@').map(|user| (user, ""));
@@ -95,7 +98,7 @@ impl GitAccess<'_> {
     fn ask_gh(&self, caller: &Channel) -> Result<GitLogin, AccessError> {
         let name = "`gh auth token`";
         let mut gh = self.programs.command("gh")?;
-        let output = self.programs.run(gh.args(["auth", "token", "--hostname", "github.com"]), name, b"", caller)?;
+        let output = self.programs.run(gh.args(["auth", "token", "--hostname", "github.com"]), name, b"", Some(caller))?;
         let token = output.stdout.trim();
         if output.status != 0 || token.is_empty() {
             return Err(AccessError::Failed(name.into(), "the user can run `gh auth login`"));

@@ -15,7 +15,7 @@ use bulkhead_proto::{Channel, ChannelError};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::GitAccess;
-use crate::programs::AccessError;
+use bulkhead_preset::programs::AccessError;
 use crate::remotes::is_in_the_config;
 
 /// A further call is closed unanswered.
@@ -108,7 +108,7 @@ impl GitAccess<'_> {
         if !tips.iter().chain([known]).all(is_an_id) {
             return None;
         }
-        let git = bulkhead_preset::git_program(self.config, self.programs.host_env)?;
+        let git = bulkhead_preset::git_program(self.config, self.programs.trusted_paths.host_env)?;
         let main = Repository { timeout: self.programs.timeout, ..Repository::around(&self.config.workspace)? };
         let submodules = main.submodules();
         let mut batches = [main].into_iter().chain(submodules).filter_map(|it| it.commits(&git, tips, known).ok());

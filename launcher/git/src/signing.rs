@@ -6,7 +6,7 @@ use bulkhead_proto::v1::{GitReply, GitSign};
 use bulkhead_proto::{Channel, MASK};
 
 use crate::GitAccess;
-use crate::programs::AccessError;
+use bulkhead_preset::programs::AccessError;
 use crate::settings::Settings;
 
 const KEY: &str = "user.signingkey";
@@ -42,7 +42,7 @@ impl GitAccess<'_> {
         };
         let mut gpg = self.programs.command(program)?;
         gpg.args(["--status-fd=2", "-bsau"]).args(key);
-        let signed = self.programs.run(&mut gpg, program, &call.payload, caller)?;
+        let signed = self.programs.run(&mut gpg, program, &call.payload, Some(caller))?;
         // Git reads on standard error that the signature was made.
         Ok(GitReply { output: signed.stdout.into(), message: signed.stderr, status: Some(signed.status), is_declined: false })
     }
@@ -63,7 +63,7 @@ impl GitAccess<'_> {
             None => keygen.arg(self.programs.trusted_paths.path(&key)),
         };
         fs::write(&object, payload)?;
-        let signed = self.programs.run(keygen.arg(object), program, b"", caller)?;
+        let signed = self.programs.run(keygen.arg(object), program, b"", Some(caller))?;
         if signed.status != 0 {
             return Ok(GitReply::failure(format_args!("{program} could not sign: {}", signed.stderr.trim())));
         }
@@ -78,7 +78,7 @@ impl GitAccess<'_> {
         let no_key = || AccessError::Failed("signing".into(), "the user can set user.signingKey");
         let words = self.settings.own(&NAME.to_lowercase()).and_then(shlex::split).unwrap_or_default();
         let (program, args) = words.split_first().ok_or_else(no_key)?;
-        let listed = self.programs.run(self.programs.command(program)?.args(args), NAME, b"", caller)?;
+        let listed = self.programs.run(self.programs.command(program)?.args(args), NAME, b"", Some(caller))?;
         let key = listed.stdout.lines().next().ok_or_else(no_key)?;
         Ok(format!("key::{}", key.trim_start_matches("key::")))
     }

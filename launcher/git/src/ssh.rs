@@ -12,7 +12,7 @@ use bulkhead_proto::v1::{ConnectInput, GitAccessReply, GitLogin, GitReply};
 use serde::Deserialize;
 
 use crate::GitAccess;
-use crate::programs::{AccessError, Running};
+use bulkhead_preset::programs::{AccessError, Running};
 
 const NAME: &str = "ssh";
 const SERVICES: [&str; 3] = ["git-receive-pack", "git-upload-archive", "git-upload-pack"];
@@ -40,7 +40,7 @@ impl GitAccess<'_> {
 
     /// Where the user's ssh config leads for this remote.
     pub(crate) fn ssh_server(&self, url: &GitUrl, caller: &Channel) -> Result<ConnectInput, AccessError> {
-        let output = self.programs.run(&mut self.ssh(url, &["-G".into()])?, NAME, b"", caller)?;
+        let output = self.programs.run(&mut self.ssh(url, &["-G".into()])?, NAME, b"", Some(caller))?;
         let setting = |name: &str| output.stdout.lines().find_map(|line| line.strip_prefix(name));
         let host = setting("hostname ").and_then(|name| canonical_host(name).ok());
         let port = setting("port ").and_then(|port| port.parse().ok());
@@ -63,7 +63,7 @@ impl GitAccess<'_> {
         drop(ssh);
         caller.send_with(&GitAccessReply::default(), &[near_end.as_fd()]).map_err(std::io::Error::other)?;
         drop(near_end);
-        let (status, message) = running.wait(caller, None)?.unwrap_or((1, String::new()));
+        let (status, message) = running.wait(Some(caller), None)?.unwrap_or((1, String::new()));
         Ok(GitReply { status: Some(status), message, ..GitReply::default() })
     }
 
@@ -77,7 +77,7 @@ impl GitAccess<'_> {
         }
         let operation = if operation == "upload" { " upload" } else { " download" };
         let mut ssh = self.connecting_ssh(url, "git-lfs-authenticate", operation, caller)?;
-        let output = self.programs.run(&mut ssh, NAME, b"", caller)?;
+        let output = self.programs.run(&mut ssh, NAME, b"", Some(caller))?;
         let Ok(Answer { href, header }) = serde_json::from_str(&output.stdout) else {
             return Ok(GitLogin::default());
         };

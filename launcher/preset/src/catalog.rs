@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use bulkhead_config::login::LoginFormat;
 use bulkhead_proto::v1::shell_setup::{AgentUtilities, CommandWrapper};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::Result;
 
@@ -35,9 +36,11 @@ pub(crate) struct Agent {
     pub args: Vec<String>,
     pub unusable: Unusable,
     pub env: BTreeMap<String, String>,
-    /// The operator's variables that are passed to the agent. None may hold a secret.
+    /// The operator's variables that are passed to the agent. None may hold a secret. A name may end in `*`.
     pub pass: Vec<String>,
-    /// The model providers that the agent can use. An empty list means all of them.
+    /// Variables that send prompts where a preset cannot follow. The agent does not start while one is on.
+    pub refused: Vec<String>,
+    /// The model providers that the agent can use. An empty list means all that have no `switch`.
     pub providers: Vec<String>,
     pub ignores_url_variables: bool,
     /// With no key, requests to AWS are signed with the operator's profile.
@@ -61,22 +64,34 @@ pub(crate) struct Library {
     pub package: String,
 }
 
-/// The folder of an agent's settings and sessions. The box has its own. File names are relative to it.
+/// The folder of an agent's settings and sessions. The box has its own. A file's name is relative to it, or starts
+/// with `~/`. In `copy` and `share`, its last part may hold a `*`.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct State {
     pub folder: String,
     /// The variable that tells the agent where this folder is, both outside the box and in it.
-    pub variable: String,
+    pub variable: Option<String>,
+    /// Folders that the operator's variables can move, each with its place if they do.
+    pub moved: BTreeMap<String, String>,
     /// Settings that the agent rewrites. Each is copied whenever the operator's has changed.
     pub copy: Vec<String>,
     /// Files and folders of the operator's that the box reads in place.
     pub share: Vec<String>,
     pub extract: Vec<Extract>,
     pub seed: Vec<Seed>,
+    /// The files that the JSON pointers below lead into. A later one wins. `${PROFILE}` follows one of `profile_flags`.
+    pub settings: Vec<String>,
+    pub profile_flags: Vec<String>,
+    /// A pointer to variables, which win over the environment.
+    pub env: Option<String>,
+    /// A file of variables, over which the environment wins.
+    pub dotenv: Option<String>,
     pub url: Option<UrlSetting>,
     pub endpoints: Option<Endpoints>,
-    pub login: Option<LoginFormat>,
+    pub choice: Option<ProviderChoice>,
+    /// With no key in a variable, the first of these that the operator has is used.
+    pub secret: Vec<StoredSecret>,
 }
 
 /// A JSON file of which only some values are copied.
@@ -102,38 +117,87 @@ pub(crate) struct Seed {
 #[serde(deny_unknown_fields)]
 pub(crate) struct UrlSetting {
     pub provider: String,
-    pub file: String,
     pub pointer: String,
 }
 
-/// Where the agent's settings list the operator's custom providers, and what the fields of
-/// each are called.
+/// The settings that choose a provider. An agent that cannot reach that one would take another without asking.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ProviderChoice {
+    /// The first that is set counts, up to any `/`.
+    pub pointers: Vec<String>,
+    /// Values that are not a provider's name, each with that name.
+    pub names: BTreeMap<String, String>,
+    /// An argument that overrides those settings.
+    pub flags: Vec<String>,
+}
+
+/// Where the agent's settings list the operator's custom providers, and pointers to the fields of each.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Endpoints {
-    pub file: String,
     pub table: String,
     pub url: String,
     pub key: String,
     pub kind: String,
     /// The key's header for each value of `kind`, where it is not `Authorization`.
     pub headers: BTreeMap<String, String>,
+    /// Further headers, each with the variable that holds its value.
+    pub header_variables: Option<String>,
 }
 
-/// The file that holds real tokens. It is used only if no key is set.
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct LoginFormat {
+/// A key or a log-in that the agent has stored. It stays outside, and the box's file gets a stand-in.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct StoredSecret {
+    /// Without this, the file has an entry for each provider, which `${PROVIDER}` names.
+    pub provider: Option<String>,
     pub file: String,
-    /// JSON pointers to its tokens. A renewal must keep each one that was there.
-    pub tokens: Vec<String>,
-    /// A JSON pointer to the time that a renewal advances: milliseconds since 1970, or a date.
-    pub time: String,
-    /// Whether the file has one top-level entry for each provider. The pointers then lead into each entry,
-    /// and nothing but what they name is taken back from the box.
+    /// Where the operator's file is, if it is not in the agent's folder.
+    pub otherwise: Option<String>,
+    /// On a Mac, it is looked for here first.
+    pub keychain: Option<KeychainItem>,
+    /// A pointer to a key. That may name a variable, or be a command after `!`.
+    pub key: Option<String>,
+    /// The key is always a command, which is run again from time to time.
+    pub is_a_command: bool,
+    pub login: Option<StoredLogin>,
+    /// The entries of the box's file. `${PLACEHOLDER}` is the secret, and a text that starts with `/` points to a
+    /// value of the operator's that is no secret.
+    pub stand_in: Map<String, Value>,
+}
+
+/// `${DIGEST}` is the SHA-256 of the path of the agent's folder.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct KeychainItem {
+    pub service: String,
+    /// The service's name if `State::variable` is set.
+    pub moved_service: Option<String>,
+    pub account: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct StoredLogin {
+    pub format: LoginFormat,
+    /// A pointer, and a word that the value there must hold if there is one.
+    pub needs: Option<(String, String)>,
+    /// The locks of a renewal. A name may start with `${FOLDER}`, the agent's folder.
     #[serde(default)]
-    pub by_provider: bool,
-    pub hosts: Vec<String>,
+    pub lock_folders: Vec<String>,
+    #[serde(default)]
+    pub lock_files: Vec<String>,
+    /// In place of the provider's own URL.
+    pub url: Option<String>,
+    /// The model's routes, below the URL. Only they and `also` get the token.
+    pub paths: Vec<String>,
+    /// Whole URLs, without which the agent does not work or would lose its organisation's settings.
+    #[serde(default)]
+    pub also: Vec<String>,
+    /// The agent reads its token as a JWT, so the placeholder is one.
+    #[serde(default)]
+    pub is_a_jwt: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -142,9 +206,23 @@ pub(crate) struct Provider {
     pub name: String,
     pub url: String,
     pub url_variable: Option<String>,
-    pub is_aws: bool,
     pub pass: Vec<String>,
     pub keys: Vec<Key>,
+    /// A variable with further headers, and what separates them in it.
+    pub headers: Option<(String, String)>,
+    /// While this variable is on, the agent uses this provider alone.
+    pub switch: Option<String>,
+    /// While this variable is on, the URL is a gateway that takes this key, and not the cloud's credentials.
+    pub gateway: Option<(String, Key)>,
+    pub cloud: Option<Cloud>,
+    pub default_region: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Cloud {
+    Aws,
+    Google,
 }
 
 #[derive(Clone, Deserialize)]

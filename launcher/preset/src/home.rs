@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::Result;
+use crate::contents::{Contents, Places};
 use crate::folder::Folder;
-use crate::state::Contents;
 
 const STAMPS: &str = "private/imported";
 /// Runs that share a home each have a `PATH` of their own, so `.profile` takes it from this variable.
@@ -38,9 +38,10 @@ pub(crate) struct AgentFolder {
 }
 
 impl AgentFolder {
-    /// They are locked, since each run of the project syncs the same folder.
-    fn stamps(&self, box_dir: &Path) -> io::Result<Folder> {
-        Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()
+    fn fill(&self, home: &Path, box_dir: &Path, variables: &BTreeMap<String, String>, is_alone: bool) -> io::Result<()> {
+        let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()?;
+        let places = Places { home: &Folder::open(home)?, agent: &Folder::open(&self.path)?, stamps: &stamps };
+        self.contents.put(&places, variables, is_alone)
     }
 }
 
@@ -62,18 +63,7 @@ impl Home {
         };
         self.put(more_git_config).map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
-        // A run that was killed may have left a renewal.
-        self.exchange_login(box_dir)?;
-        let stamps = agent.stamps(box_dir)?;
-        Ok(agent
-            .contents
-            .put(&stamps, variables, is_alone)
-            .map_err(|error| failed(&agent.path, error))?)
-    }
-
-    pub fn exchange_login(&self, box_dir: &Path) -> Result<Option<String>> {
-        let Some(agent) = &self.agent else { return Ok(None) };
-        agent.contents.exchange_login(&agent.stamps(box_dir)?)
+        Ok(agent.fill(&self.path, box_dir, variables, is_alone).map_err(|error| failed(&agent.path, error))?)
     }
 
     /// Makes `~/x` in the box lead to the operator's `~/x`, unless the box has something of its own there.

@@ -19,6 +19,7 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 pub(crate) const MAX_SEARCHED: usize = 500_000;
 
 /// Tells the paths that a box can write from those that only the operator can.
+#[derive(Clone)]
 pub struct TrustedPaths<'a> {
     pub host_env: &'a HostEnv,
     pub workspace: &'a Path,
@@ -83,19 +84,22 @@ impl<'a> TrustedPaths<'a> {
         read_text(&self.real_if_trusted(path)?)
     }
 
-    /// Parses a trusted file as TOML if its name ends in `.toml`, and otherwise as JSON.
     pub fn settings(&self, path: &Path) -> Option<Value> {
-        let text = self.read(path)?;
-        if path.extension().is_some_and(|extension| extension == "toml") {
-            toml::from_str(&text).ok()
-        } else {
-            serde_json::from_str(&text).ok()
-        }
+        parse_settings(path, &self.read(path)?)
     }
 
     /// Expands a leading `~/` to the operator's home.
     pub fn path(&self, text: &str) -> PathBuf {
         text.strip_prefix("~/").map_or_else(|| text.into(), |rest| self.host_env.home.join(rest))
+    }
+}
+
+/// Parses a file's text as TOML if its name ends in `.toml`, and otherwise as JSON with comments.
+pub(crate) fn parse_settings(path: &Path, text: &str) -> Option<Value> {
+    if path.extension().is_some_and(|extension| extension == "toml") {
+        toml::from_str(text).ok()
+    } else {
+        jsonc_parser::parse_to_serde_value(text, &Default::default()).ok()
     }
 }
 
@@ -109,7 +113,7 @@ pub fn shown(path: &Path, host_env: &HostEnv) -> String {
 
 /// Reads a regular file, and drops any byte order mark. It opens without blocking, since a
 /// pipe in the file's place must not hang the start.
-pub(crate) fn read_text(path: &Path) -> Option<String> {
+pub fn read_text(path: &Path) -> Option<String> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     read_file(rustix::fs::open(path, flags, Mode::empty()).ok()?.into())
 }

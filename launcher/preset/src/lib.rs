@@ -3,22 +3,24 @@
 //! Runs with the operator's rights, before the box exists. Trusts the operator's variables and files,
 //! except wherever a box can write: nothing found there may widen the next run. Starts no thread.
 
+pub mod aws;
 mod budget;
 mod catalog;
 mod choice;
 mod committed;
+mod contents;
 mod flags;
 mod folder;
 mod git;
 mod home;
 mod hooks;
 mod host_files;
-mod login;
 mod masked;
 mod models;
 mod overlay;
 pub mod plumbing;
 mod portable;
+pub mod programs;
 mod project;
 mod quoting;
 mod rules;
@@ -26,6 +28,7 @@ mod secrets;
 mod stamp;
 mod state;
 mod toolchains;
+mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -43,16 +46,17 @@ pub use committed::{CommittedLabels, label_for_decider};
 pub use flags::Flags;
 pub use git::Setting as GitSetting;
 use home::{AgentFolder, Home};
-pub use host_files::{TrustedPaths, shown};
+pub use host_files::{TrustedPaths, read_text, shown};
 use overlay::PresetOverlay;
 pub use project::{KnownBox, Project, is_in_work_tree, make_folder, replace};
 pub use rules::Host;
 use state::AgentState;
+use variables::Variables;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The values of `preset` and `--preset`.
-pub const PRESETS: [&str; 6] = ["auto", "claude", "codex", "pi", "strands", "general"];
+pub const PRESETS: [&str; 8] = ["auto", "claude", "codex", "gemini", "opencode", "pi", "strands", "general"];
 
 /// The most hooks that are named in warnings after a run has left new ones behind.
 const MAX_HOOK_WARNINGS: usize = 20;
@@ -138,31 +142,14 @@ impl Preset {
         masked::announce(config, &self.committed_secrets)
     }
 
-    /// Whether the box has a copy of the operator's log-in for this run.
-    pub fn lends_login(&self) -> bool {
-        self.home.agent.as_ref().is_some_and(|agent| agent.contents.lends_login())
-    }
-
-    /// Copies a renewed log-in from the box to the operator, or the other way. Returns a warning if the
-    /// box has changed its copy, and that change was not taken.
-    pub fn exchange_login(&self, config: &Config) -> Result<Option<String>> {
-        self.home.exchange_login(&config.shared_dir)
-    }
-
-    /// Finishes a run after the box has stopped. Gives the operator a log-in that the agent has
-    /// renewed, and returns warnings.
+    /// Warns of the hooks that have appeared during a run, where nothing could hold them back.
     pub fn finish_run(&self, config: &Config) -> Vec<String> {
-        let mut warnings = Vec::from_iter(
-            self.exchange_login(config).unwrap_or_else(|error| Some(error.to_string())),
-        );
-        if let Some(before) = &self.frozen {
-            let made =
-                portable::find_hooks(config).0.into_iter().filter(|path| !before.contains(path));
-            warnings.extend(made.take(MAX_HOOK_WARNINGS).map(|path| {
-                format!("{} has appeared during this run, and would be obeyed outside the box; read it first", path.display())
-            }));
-        }
-        warnings
+        let Some(before) = &self.frozen else { return Vec::new() };
+        let made = portable::find_hooks(config).0.into_iter().filter(|path| !before.contains(path));
+        let warn = |path: PathBuf| {
+            format!("{} has appeared during this run, and would be obeyed outside the box; read it first", path.display())
+        };
+        made.take(MAX_HOOK_WARNINGS).map(warn).collect()
     }
 }
 
@@ -210,10 +197,16 @@ pub fn prepare(
 
     // A shell is not the agent, and needs neither its log-in nor its settings.
     let name = if matches!(job, Job::Shell) && flags.preset.is_none() { "general" } else { &name };
-    let (mut preset, required, warnings) = apply(name, &config, host_env, flags, args)?;
+    let (mut preset, required, overlay) = apply(name, &config, host_env, flags, args)?;
     layers.extend([required, preset.layer.clone()]);
     let mut config = load(&layers)?;
-    config.warnings.extend(warnings);
+    for (name, addition) in overlay.route_additions {
+        if let Some(route) = config.routes.iter_mut().find(|route| route.name == name) {
+            addition.apply(route);
+        }
+    }
+    config.check_links_under([])?;
+    config.warnings.extend(overlay.warnings);
     config.warnings.extend(project::outdated_warning(&config, host_env));
     let secrets = masked::find(&config, host_env);
     preset.home.git_ignore.1.push_str(&secrets.ignore);
@@ -283,14 +276,14 @@ fn agent_layer(origin: &str, agent: serde_json::Value) -> Result<Layer> {
 }
 
 /// Builds the preset for a loaded config. Returns the preset, whose own layer is optional,
-/// then a layer that the box requires, then the warnings.
+/// then a layer that the box requires, then what they were made from.
 fn apply(
     name: &str,
     config: &Config,
     host_env: &HostEnv,
     flags: &Flags,
     args: &[OsString],
-) -> Result<(Preset, Layer, Vec<String>)> {
+) -> Result<(Preset, Layer, PresetOverlay)> {
     let Catalog { agents, providers, tools } = Catalog::load()?;
     let process = config.agent.as_ref().ok_or("a preset needs an `[agent]` table")?;
     let words = process.args.iter().map(PathBuf::from).chain(args.iter().map(PathBuf::from));
@@ -303,11 +296,12 @@ fn apply(
     let trusted_paths = TrustedPaths::new(config, host_env);
     let home = beside_box_dir("home");
     let mut overlay = PresetOverlay::default();
-    let state = agent.state.as_ref().map(|data| AgentState {
-        data,
-        outside: data.outside(&trusted_paths),
-        inside: beside_box_dir(&agent.name),
-    });
+    let words: Vec<_> = command.iter().map(as_text).collect();
+    let state = agent.state.as_ref().map(|data| AgentState::new(data, &trusted_paths, beside_box_dir(&agent.name), &words));
+    let variables = match &state {
+        Some(state) => state.variables(&trusted_paths),
+        None => Variables::new(Vec::new(), Vec::new()),
+    };
     let own_folders: Vec<_> =
         [&home].into_iter().chain(state.iter().map(|state| &state.inside)).collect();
     for folder in &own_folders {
@@ -323,9 +317,9 @@ fn apply(
         ("PATH".into(), path.collect::<Vec<_>>().join(":")),
     ]);
     overlay.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
-    overlay.pass(&[tools.pass.as_slice(), &agent.pass].concat());
+    overlay.env.extend(variables.named(&[tools.pass.as_slice(), &agent.pass].concat()));
     toolchains::add_to_overlay(&mut overlay, &trusted_paths, &tools, agent, process);
-    for word in command.iter().map(as_text) {
+    for word in &words {
         let is_unusable =
             agent.unusable.words.iter().any(|bad| word.rsplit('=').next() == Some(bad));
         if is_unusable {
@@ -338,15 +332,8 @@ fn apply(
         overlay.grant(&trusted_paths, script);
     }
     let is_chosen = script.is_some() || is_named;
-    let models = models::add_to_overlay(
-        &mut overlay,
-        &trusted_paths,
-        config,
-        agent,
-        state.as_ref(),
-        &providers,
-        is_chosen,
-    )?;
+    let inputs = models::Inputs { trusted_paths: &trusted_paths, config, agent, state: state.as_ref(), variables: &variables };
+    let models = models::add_to_overlay(&mut overlay, inputs, &providers, &words, is_chosen)?;
     let git_settings = git::settings(&trusted_paths, &[]);
     let ([git_config, git_ignore], git_runs) =
         git::add_to_overlay(&mut overlay, &trusted_paths, config, &tools.git, &git_settings);
@@ -355,7 +342,7 @@ fn apply(
         preset: agent.name.clone(),
         default_path: state.data.folder.trim_start_matches("~/").into(),
         path: state.inside.clone(),
-        contents: state.add_to_overlay(&mut overlay, &trusted_paths, models.uses_login),
+        contents: state.add_to_overlay(&mut overlay, &trusted_paths, models.substitutions),
     });
     let user_packages = toolchains::user_packages(&mut overlay, &trusted_paths);
     if config.engine == Engine::Portable {
@@ -387,5 +374,5 @@ fn apply(
         layer: overlay.layer(origin)?,
         home: Home { path: home, git_config, git_ignore, user_packages, agent: agent_folder },
     };
-    Ok((preset, required, overlay.warnings))
+    Ok((preset, required, overlay))
 }

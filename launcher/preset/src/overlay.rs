@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::Layer;
+use bulkhead_config::{Hidden, Layer, Route, SecretSource};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::host_files::{TrustedPaths, links_in, variable};
+use crate::host_files::{TrustedPaths, links_in};
 
 /// Folders that every box can read without a grant.
 const ALWAYS_READABLE: [&str; 5] = ["/bin", "/lib", "/lib64", "/sbin", "/usr"];
@@ -26,9 +26,29 @@ pub(crate) struct PresetOverlay {
     pub roots: BTreeSet<PathBuf>,
     pub labels: BTreeMap<String, BTreeSet<String>>,
     pub egress: BTreeMap<String, Value>,
+    /// By the name of a route in `egress`.
+    pub route_additions: BTreeMap<String, RouteAddition>,
     pub hosts: BTreeMap<String, String>,
     pub rules: String,
     pub warnings: Vec<String>,
+}
+
+/// What a config's text cannot say of a route.
+pub(crate) struct RouteAddition {
+    /// In place of the variable that its `secret.ref` names.
+    pub source: SecretSource,
+    pub placeholder_prefix: Option<String>,
+    pub headers: Vec<(String, Hidden)>,
+}
+
+impl RouteAddition {
+    pub fn apply(self, route: &mut Route) {
+        route.headers = self.headers;
+        route.source = self.source;
+        if let Some(prefix) = self.placeholder_prefix {
+            route.phantom_prefix = prefix;
+        }
+    }
 }
 
 impl PresetOverlay {
@@ -48,11 +68,6 @@ impl PresetOverlay {
         for link in links_in(folder) {
             self.grant(trusted_paths, &link);
         }
-    }
-
-    /// Copies these variables from the operator's environment, if they are set.
-    pub fn pass(&mut self, names: &[String]) {
-        self.env.extend(names.iter().filter_map(|name| Some((name.clone(), variable(name)?))));
     }
 
     pub fn label(&mut self, name: &str, pattern: String) {

@@ -18,18 +18,18 @@ pub(crate) fn git(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }
 
-/// Expands each `${NAME}`, and each `${NAME: -N}` to the value's last N characters. Returns
-/// `None` if a variable is not set. A value is never searched for further names.
+/// Expands each `${NAME}`, each `${NAME: -N}` to the value's last N characters and `${NAME: +N}` to its first N.
+/// Returns `None` if a variable is not set. A value is never searched for further names.
 pub(crate) fn expand(text: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let mut pieces = text.split("${");
     let mut expanded = pieces.next()?.to_owned();
     for piece in pieces {
         let (name, rest) = piece.split_once('}')?;
-        let (name, last) =
-            name.split_once(": -").map_or((name, None), |(name, last)| (name, last.parse().ok()));
+        let (name, part) = name.split_once(": ").unwrap_or((name, ""));
         let value = variable(name)?;
-        let skipped = last.map_or(0, |last: usize| value.chars().count().saturating_sub(last));
-        expanded.extend(value.chars().skip(skipped).chain(rest.chars()));
+        let count = |sign| part.strip_prefix(sign).and_then(|count| count.parse::<usize>().ok());
+        let skipped = count('-').map_or(0, |last| value.chars().count().saturating_sub(last));
+        expanded.extend(value.chars().skip(skipped).take(count('+').unwrap_or(usize::MAX)).chain(rest.chars()));
     }
     Some(expanded)
 }
@@ -70,6 +70,7 @@ mod tests {
     fn variables_expand_once() {
         let variable = |name: &str| (name == "A").then(|| "é${A}z".to_owned());
         assert_eq!(expand("<${A}|${A: -2}|${A: -99}>", variable).unwrap(), "<é${A}z|}z|é${A}z>");
+        assert_eq!(expand("${A: +2}|${A: +99}", variable).unwrap(), "é$|é${A}z");
         assert_eq!(expand("${A}${B}", variable), None);
     }
 }

@@ -21,6 +21,8 @@ pub(crate) struct Server {
     pub host: Host,
     /// Whether the URL is `http://`, which has no TLS.
     pub is_plain: bool,
+    /// With no `/` at its end.
+    pub path: String,
 }
 
 impl FromStr for Host {
@@ -85,6 +87,11 @@ impl Host {
 }
 
 impl Server {
+    pub fn below(&self, path: &str) -> Option<Self> {
+        let scheme = if self.is_plain { "http" } else { "https" };
+        Self::of(&format!("{scheme}://{}{}{path}", self.host, self.path))
+    }
+
     /// Parses an http or https URL. A URL with a password gives `None`, since that must not reach
     /// the box.
     pub fn of(url: &str) -> Option<Self> {
@@ -102,6 +109,7 @@ impl Server {
         Some(Self {
             host: Host { name: canonical_host(authority.host()).ok()?, port, is_domain: false },
             is_plain,
+            path: url.path().trim_end_matches('/').into(),
         })
     }
 }
@@ -123,6 +131,18 @@ pub(crate) fn permit(id: &str, hosts: &BTreeSet<Host>, conditions: &str) -> Stri
          when {{ {} }}{conditions};\n",
         hosts.join(" ||\n       ")
     )
+}
+
+/// Returns a rule that permits connections to these servers, and requests for their paths and what lies below.
+pub(crate) fn permit_paths(id: &str, servers: &[Server]) -> String {
+    // INVARIANT: `Server::of` takes no URL with a quote or a backslash.
+    let test = |Server { host, path, .. }: &Server| {
+        let pattern = path.replace('*', r"\*");
+        format!("{} && (context.input.path == \"{path}\" || context.input.path like \"{pattern}/*\")", host.condition())
+    };
+    let tests: Vec<_> = servers.iter().map(test).collect();
+    let hosts = servers.iter().map(|server| server.host.clone()).collect();
+    permit(id, &hosts, &format!("\nunless {{ context.input has path && !(\n    {}) }}", tests.join(" ||\n    ")))
 }
 
 #[cfg(test)]

@@ -51,7 +51,7 @@ pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> 
     found.filter_map(|path| path.canonicalize().ok().filter(|real| real.is_file())).collect()
 }
 
-fn is_secret_name(key: &str) -> bool {
+pub(crate) fn is_secret_name(key: &str) -> bool {
     SECRET_KEY_SUFFIXES.iter().any(|ending| key.to_ascii_lowercase().ends_with(ending))
 }
 
@@ -62,15 +62,16 @@ fn has_a_secret_option(words: &[Value]) -> bool {
     words.array_windows().any(|[name, value]| is_secret_name(name) && is_literal(value))
 }
 
-fn is_literal(text: &str) -> bool {
+pub(crate) fn is_literal(text: &str) -> bool {
     text.len() >= MIN_SECRET_BYTES
         && !names_a_variable(text)
         && !text.starts_with(['!', '/', '~'])
-        && !text.contains("${")
+        && !text.contains('{')
 }
 
 pub(crate) fn names_a_variable(text: &str) -> bool {
     text.starts_with('$')
+        || text.starts_with("{env:")
         || text.contains('_') && text.chars().all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'))
 }
 

@@ -1,19 +1,18 @@
 //! An agent's settings and sessions. The box has a folder of its own, filled from the operator's. So
 //! nothing that it writes there is read outside, and it sees no other project's sessions.
 
-use std::collections::BTreeMap;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use bulkhead_proto::text::as_text;
+use globset::Glob;
+use ini::Ini;
 use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
-use crate::folder::Folder;
-use crate::host_files::{TrustedPaths, links_in, read_text, variable};
-use crate::login::SharedLogin;
+use crate::contents::{Contents, Entry, Substitutions, merge};
+use crate::host_files::{TrustedPaths, children, links_in, parse_settings, variable};
 use crate::overlay::PresetOverlay;
-use crate::stamp::stamp_of;
+use crate::variables::Variables;
 use crate::{quoting, secrets, shown};
 
 /// How deep a shared folder is searched for secret files, since a skill may have a `.env` of
@@ -26,144 +25,140 @@ pub(crate) struct AgentState<'a> {
     pub outside: PathBuf,
     /// The box's folder.
     pub inside: PathBuf,
-}
-
-/// What is put into the box's folder, once the launcher holds the box's lock.
-#[derive(Default)]
-pub(crate) struct Contents {
-    folder: PathBuf,
-    /// The name of each file to copy, with its text if the operator has that file.
-    copies: Vec<(String, Option<String>)>,
-    extracts: Vec<Extracted>,
-    links: Vec<(String, PathBuf)>,
-    /// Names whose link to the operator's folder, from an earlier run, would lead nowhere.
-    unlinked: Vec<String>,
-    /// The name of a log-in file that this run does not use, and so removes from the box's
-    /// folder.
-    unused_login: Option<String>,
-    /// The operator's log-in. It is set even for a run that does not use it, since a killed run
-    /// may have left a renewal.
-    login: Option<SharedLogin>,
-    seeds: Vec<(String, Value)>,
-}
-
-/// One value of the operator's, for one place in a file of the box's.
-struct Extracted {
-    file: String,
-    keys: Vec<String>,
-    value: Option<Value>,
+    /// The files that `State::settings` names, merged.
+    pub settings: Value,
 }
 
 impl State {
     pub fn outside(&self, trusted_paths: &TrustedPaths<'_>) -> PathBuf {
-        variable(&self.variable).map_or_else(
-            || trusted_paths.path(&self.folder),
-            |named| trusted_paths.host_env.cwd.join(named),
-        )
+        match self.variable.as_deref().and_then(variable) {
+            Some(named) => trusted_paths.host_env.cwd.join(named),
+            None => self.path_of(trusted_paths, &self.folder),
+        }
+    }
+
+    /// The operator's file of that name.
+    pub fn path_of(&self, trusted_paths: &TrustedPaths<'_>, name: &str) -> PathBuf {
+        if !name.starts_with("~/") {
+            return self.outside(trusted_paths).join(name);
+        }
+        let moved = self.moved.iter().find_map(|(usual, place)| {
+            Some(quoting::expand(place, variable)? + name.strip_prefix(usual)?)
+        });
+        trusted_paths.path(moved.as_deref().unwrap_or(name))
+    }
+
+    /// Replaces each name that has a `*` with the operator's files that match it, unless they are hidden.
+    pub fn expand_names(&self, trusted_paths: &TrustedPaths<'_>, names: &[String]) -> Vec<String> {
+        let expand = |name: &String| {
+            let (folder, last) = name.split_at(name.rfind('/').map_or(0, |slash| slash + 1));
+            let Some(glob) = Glob::new(last).ok().filter(|_| last.contains('*')) else { return vec![name.clone()] };
+            let glob = glob.compile_matcher();
+            let found = children(&self.path_of(trusted_paths, folder));
+            let found = found.iter().filter_map(|path| path.file_name()?.to_str());
+            found.filter(|it| glob.is_match(it) && !it.starts_with('.')).map(|it| format!("{folder}{it}")).collect()
+        };
+        names.iter().flat_map(expand).collect()
     }
 }
 
-impl AgentState<'_> {
-    pub fn url_of(&self, trusted_paths: &TrustedPaths<'_>, provider: &str) -> Option<String> {
-        let setting = self.data.url.as_ref().filter(|setting| setting.provider == provider)?;
-        Some(
-            trusted_paths
-                .settings(&self.outside.join(&setting.file))?
-                .pointer(&setting.pointer)?
-                .as_str()?
-                .into(),
-        )
+/// The word that follows one of `flags`, or its `=`.
+pub(crate) fn flag_value(words: &[String], flags: &[String]) -> Option<String> {
+    let parts: Vec<_> = words.iter().flat_map(|word| word.splitn(2, '=')).collect();
+    let pair = parts.array_windows().find(|[flag, _]| flags.iter().any(|it| it == flag));
+    pair.map(|[_, value]| (*value).into())
+}
+
+impl<'a> AgentState<'a> {
+    /// `words` is the agent's command.
+    pub fn new(data: &'a State, trusted_paths: &TrustedPaths<'_>, inside: PathBuf, words: &[String]) -> Self {
+        let profile = flag_value(words, &data.profile_flags);
+        let mut settings = json!({});
+        for name in data.settings.iter().filter_map(|name| quoting::expand(name, |_| profile.clone())) {
+            if let Some(found) = trusted_paths.settings(&data.path_of(trusted_paths, &name)).filter(Value::is_object) {
+                merge(&mut settings, found);
+            }
+        }
+        Self { data, outside: data.outside(trusted_paths), inside, settings }
     }
 
-    /// The operator's log-in file and its content, if that holds anything.
-    pub fn login(&self, trusted_paths: &TrustedPaths<'_>) -> Option<(PathBuf, Value)> {
-        let path = self.outside.join(&self.data.login.as_ref()?.file);
-        let content = trusted_paths
-            .settings(&path)
-            .filter(|content| content.as_object().is_some_and(|all| !all.is_empty()))?;
-        Some((path, content))
+    pub fn variables(&self, trusted_paths: &TrustedPaths<'_>) -> Variables {
+        let text = self.data.dotenv.as_ref().and_then(|name| trusted_paths.read(&self.outside.join(name)));
+        let file = Ini::load_from_str(&text.unwrap_or_default()).unwrap_or_default();
+        let in_file = file.general_section().iter().map(|(name, value)| (name.trim_start_matches("export ").into(), value.into()));
+        let table = self.data.env.as_ref().and_then(|pointer| self.settings.pointer(pointer)?.as_object());
+        let as_string = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        let in_settings = table.into_iter().flatten().map(|(name, value)| (name.clone(), as_string(value)));
+        Variables::new(in_file.collect(), in_settings.collect())
+    }
+
+    pub fn url_of(&self, provider: &str) -> Option<String> {
+        let setting = self.data.url.as_ref().filter(|setting| setting.provider == provider)?;
+        Some(self.settings.pointer(&setting.pointer)?.as_str()?.into())
     }
 
     pub fn add_to_overlay(
         &self,
         overlay: &mut PresetOverlay,
         trusted_paths: &TrustedPaths<'_>,
-        uses_login: bool,
+        substitutions: Substitutions,
     ) -> Contents {
-        overlay.env.insert(self.data.variable.clone(), as_text(&self.inside));
-        let seeds =
-            self.data.seed.iter().map(|seed| (seed.file.clone(), seed.json.clone())).collect();
-        let mut contents = Contents { folder: self.inside.clone(), seeds, ..Contents::default() };
-        for name in &self.data.copy {
-            let path = self.outside.join(name);
-            contents.copies.push((name.clone(), trusted_paths.read(&path)));
-            warn_of_secrets(
-                overlay,
-                trusted_paths,
-                &path,
-                &trusted_paths.settings(&path).unwrap_or_default(),
-            );
+        overlay.env.extend(self.data.variable.clone().map(|name| (name, as_text(&self.inside))));
+        let mut contents = Contents {
+            seeds: self.data.seed.iter().map(|seed| (seed.file.clone(), seed.json.clone())).collect(),
+            login_files: self.data.secret.iter().filter(|it| it.login.is_some()).map(|it| it.file.clone()).collect(),
+            ..Contents::default()
+        };
+        for name in self.data.expand_names(trusted_paths, &self.data.copy) {
+            let path = self.data.path_of(trusted_paths, &name);
+            let Some(text) = trusted_paths.read(&path) else { continue };
+            let seen = substitutions.apply(&text, |_| Some("masked".into()));
+            warn_of_secrets(overlay, trusted_paths, &path, &parse_settings(&path, &seen).unwrap_or_default());
+            contents.copies.insert(name, text);
         }
+        contents.usual_copies = self.data.copy.iter().filter(|name| !name.contains('*')).cloned().collect();
         for extract in &self.data.extract {
-            let (path, parts) = self.extract(trusted_paths, extract);
+            let (path, entries) = self.extract(trusted_paths, extract);
             let mut values = json!({});
-            for part in &parts {
-                part.apply(&mut values);
+            for entry in &entries {
+                entry.apply(&mut values);
             }
             warn_of_secrets(overlay, trusted_paths, &path, &values);
-            contents.extracts.extend(parts);
+            contents.extracts.extend(entries);
         }
-        for name in &self.data.share {
-            let path = self.outside.join(name);
+        for name in self.data.expand_names(trusted_paths, &self.data.share) {
+            let path = self.data.path_of(trusted_paths, &name);
             if !overlay.grant(trusted_paths, &path) {
-                contents.unlinked.push(name.clone());
+                contents.unlinked.push(name);
                 continue;
             }
             // Dotfile managers link single skills and commands too.
             overlay.grant_links_in(trusted_paths, &path);
             let folders = links_in(&path).into_iter().chain([path.clone()]);
             overlay.searched.extend(folders.map(|folder| (folder, SHARED_DEPTH)));
-            contents.links.push((name.clone(), path));
+            contents.links.push((name, path));
         }
-        if let Some(login) = &self.data.login {
-            let path = trusted_paths.real_if_trusted(&self.outside.join(&login.file));
-            contents.login = path.map(|path| SharedLogin { format: login.clone(), path });
-            contents.unused_login = (!uses_login).then(|| login.file.clone());
-        }
-        contents
+        Contents { substitutions, ..contents }
+    }
+
+    /// The operator's file of that name, or the one at `otherwise` if there is none.
+    pub fn find_file(&self, trusted_paths: &TrustedPaths<'_>, name: &str, otherwise: Option<&str>) -> PathBuf {
+        let path = self.data.path_of(trusted_paths, name);
+        otherwise.filter(|_| !path.exists()).map_or(path.clone(), |other| trusted_paths.path(other))
     }
 
     /// Returns the path of the operator's file, and the values that `extract` selects from it.
-    fn extract(
-        &self,
-        trusted_paths: &TrustedPaths<'_>,
-        extract: &Extract,
-    ) -> (PathBuf, Vec<Extracted>) {
-        let path = Some(self.outside.join(&extract.file)).filter(|path| path.exists());
-        let path = path.unwrap_or_else(|| trusted_paths.path(&extract.otherwise));
+    fn extract(&self, trusted_paths: &TrustedPaths<'_>, extract: &Extract) -> (PathBuf, Vec<Entry>) {
+        let path = self.find_file(trusted_paths, &extract.file, Some(&extract.otherwise));
         let whole = trusted_paths.settings(&path).unwrap_or_default();
         let take = |keys: &Vec<String>| {
             let expand =
                 |key: &String| quoting::expand(key, |_| Some(as_text(trusted_paths.workspace)));
             let keys: Vec<_> = keys.iter().filter_map(expand).collect();
             let value = keys.iter().try_fold(&whole, |value, key| value.get(key)).cloned();
-            Extracted { file: extract.file.clone(), keys, value }
+            Entry { file: extract.file.clone(), keys, value }
         };
         (path, extract.keys.iter().map(take).collect())
-    }
-}
-
-impl Extracted {
-    /// Puts the value in its place, or takes away what is there.
-    fn apply(&self, whole: &mut Value) {
-        let Some((last, above)) = self.keys.split_last() else { return };
-        merge(whole, above.iter().rev().fold(json!({}), |inner, key| json!({ key: inner })));
-        let parent = above.iter().try_fold(whole, |value, key| value.get_mut(key));
-        let Some(parent) = parent.and_then(Value::as_object_mut) else { return };
-        match &self.value {
-            Some(value) => parent.insert(last.clone(), value.clone()),
-            None => parent.remove(last),
-        };
     }
 }
 
@@ -180,113 +175,5 @@ fn warn_of_secrets(
         overlay.warnings.push(format!(
             "the box can read what looks like a real secret in its copy of {path}: {keys}"
         ));
-    }
-}
-
-impl Contents {
-    /// Fills the box's folder. `stamps` is a folder that the box cannot reach. It holds a digest
-    /// of what each file last took from the operator, so that only changes are copied again.
-    pub fn put(
-        &self,
-        stamps: &Folder,
-        variables: &BTreeMap<String, String>,
-        is_alone: bool,
-    ) -> io::Result<()> {
-        let folder = Folder::open(&self.folder)?;
-        // What the operator no longer has is taken away again, since it may have been a secret.
-        let import =
-            |stamp: &str, file: &str, text: Option<&str>, put: &dyn Fn() -> io::Result<()>| {
-                let wanted = text.map(stamp_of);
-                if stamps.read(stamp) == wanted && (text.is_none() || folder.read(file).is_some()) {
-                    return Ok(());
-                }
-                put()?;
-                match wanted {
-                    Some(wanted) => stamps.write(stamp, &wanted),
-                    None => stamps.remove(stamp),
-                }
-            };
-        let update = |name: &str, change: &dyn Fn(&mut Value)| {
-            let mut whole = folder
-                .read(name)
-                .and_then(|text| serde_json::from_str(&text).ok())
-                .unwrap_or_default();
-            change(&mut whole);
-            folder.write(name, &format!("{whole:#}\n"))
-        };
-        let dangling = self.unlinked.iter().filter(|name| folder.is_link(name));
-        // Another run may be using the log-in.
-        let unused_login = self.unused_login.as_ref().filter(|_| is_alone);
-        for name in dangling.chain(unused_login) {
-            folder.remove(name)?;
-        }
-        for (name, target) in &self.links {
-            folder.link(name, target)?;
-        }
-        if let Some(name) = unused_login {
-            stamps.remove(name)?;
-        } else if let Some(login) = self.login.as_ref().filter(|_| self.lends_login()) {
-            login.copy_into_box(&folder, stamps, &read_text(&login.path).unwrap_or_default())?;
-        }
-        for (name, text) in &self.copies {
-            let put = || match text {
-                Some(text) => folder.write(name, text),
-                None => folder.remove(name),
-            };
-            import(name, name, text.as_deref(), &put)?;
-        }
-        for part in &self.extracts {
-            let stamp = stamp_of(&format!("{}{:?}", part.file, part.keys));
-            let text = part.value.as_ref().map(Value::to_string);
-            import(&stamp, &part.file, text.as_deref(), &|| {
-                update(&part.file, &|whole| part.apply(whole))
-            })?;
-        }
-        for (name, values) in &self.seeds {
-            if let Some(values) = expand(values, variables) {
-                update(name, &|whole| merge(whole, values.clone()))?;
-            }
-        }
-        Ok(())
-    }
-
-    pub fn lends_login(&self) -> bool {
-        self.login.is_some() && self.unused_login.is_none()
-    }
-
-    /// Gives a warning if the box has changed its copy, and the operator's was kept.
-    pub fn exchange_login(&self, stamps: &Folder) -> crate::Result<Option<String>> {
-        let Some(login) = &self.login else { return Ok(None) };
-        let is_refused = login.sync(&Folder::open(&self.folder)?, stamps)?;
-        Ok(is_refused.then(|| {
-            format!(
-                "the box changed its copy of {}, and that was no complete renewal, so yours is kept. If the agent asks you to log in, do so outside the box",
-                login.path.display()
-            )
-        }))
-    }
-}
-
-fn merge(into: &mut Value, from: Value) {
-    match (into, from) {
-        (Value::Object(into), Value::Object(from)) => {
-            for (key, value) in from {
-                merge(into.entry(key).or_insert(Value::Null), value);
-            }
-        }
-        (into, from) => *into = from,
-    }
-}
-
-fn expand(value: &Value, variables: &BTreeMap<String, String>) -> Option<Value> {
-    match value {
-        Value::String(text) => {
-            quoting::expand(text, |name| variables.get(name).cloned()).map(Value::from)
-        }
-        Value::Array(items) => items.iter().map(|item| expand(item, variables)).collect(),
-        Value::Object(all) => {
-            all.iter().map(|(key, value)| Some((key.clone(), expand(value, variables)?))).collect()
-        }
-        other => Some(other.clone()),
     }
 }

@@ -90,7 +90,9 @@ pub(crate) fn egress_setup(
             or_bearer: route.or_bearer,
             param: route.param.clone(),
             holders: route.holders.clone(),
-            renewed: route.source != SecretSource::Variable,
+            renewed: route.is_fetched() || matches!(route.source, SecretSource::File(_)),
+            is_login: matches!(route.source, SecretSource::Login(_)),
+            headers: route.headers.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
             aws: matches!(route.source, SecretSource::Aws { .. }),
         }
     });
@@ -152,7 +154,7 @@ pub(crate) fn git_setup(context: &LaunchContext<'_>) -> GitSetup {
     GitSetup {
         spool_folder: as_text(context.config.box_dir.join(git::SPOOL_FOLDER)),
         access_socket: context.inside(git::ACCESS_SOCKET),
-        timeout_ms: crate::git::helper_timeout().as_millis() as u64,
+        timeout_ms: crate::secrets::helper_timeout().as_millis() as u64,
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_config::{Config, SecretSource};
+use bulkhead_config::{Config, Route, SecretSource};
 use bulkhead_proto::text;
 use bulkhead_proto::v1::{EgressSetup, egress_setup, setup};
 use bulkhead_sandbox::{Access, Sandbox};
@@ -13,6 +13,8 @@ use bulkhead_service_spec::Service;
 use clap::Parser;
 
 use super::client::{self, CALLER};
+use super::helper;
+use crate::secrets::Fetcher;
 use super::persisted_state::{self, GatewayAddresses, GatewayState};
 use super::run_dir::{self, ConfigOption};
 use super::supervise::{Standalone, StopSignals};
@@ -48,10 +50,15 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
     let box_id = run_dir::enter(&config, &plan)?;
     let last_start = GatewayState::read(&config)?;
     let address = options.address(&last_start)?;
+    let mut fetcher = Fetcher::new(&config, &host_env, &plan.context.host)?;
+    let mut credentials = fetcher.read_all()?;
     let signals = StopSignals::block()?;
+    if config.routes.iter().any(Route::is_fetched) {
+        // It keeps the operator's rights, which the programs that it runs need.
+        plan.context.fetcher = Some(helper::fork(|supervisor| fetcher.serve(&supervisor))?);
+    }
     let _lock = run_dir::lock(&config, Service::EGRESS)?;
 
-    let mut credentials = config.read_secrets()?;
     last_start.recall(&config, &mut credentials);
     let placeholders = config.placeholders(&credentials).into_iter().collect();
     let mut state = GatewayState { placeholders, ..GatewayState::default() };
@@ -162,16 +169,8 @@ fn check_environment(setup: &EgressSetup, last_start: &GatewayState) -> Result<(
 /// gateway, which strangers talk to, must not have that. So its supervisor reads the file, as in a box.
 fn show_secret_folders(config: &Config, sandbox: &mut Sandbox) {
     for route in &config.routes {
-        match &route.source {
-            SecretSource::Variable => {}
-            SecretSource::File(path) => sandbox.expose_resolved(path.parent().unwrap_or(path)),
-            SecretSource::Aws { folder, .. } => {
-                sandbox.expose_resolved(folder);
-                // Either may be a link that leads out of the folder.
-                for name in ["config", "credentials"] {
-                    sandbox.expose_resolved(&folder.join(name));
-                }
-            }
+        if let SecretSource::File(path) = &route.source {
+            sandbox.expose_resolved(path.parent().unwrap_or(path));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_config::Config;
 use bulkhead_proto::v1::services::{self, State};
-use bulkhead_proto::v1::{GatewayReplaced, ReadSecret, ReplaceGateway, Services, Warning};
+use bulkhead_proto::v1::{GatewayReplaced, ReadSecret, ReplaceGateway, Secret, Services, Warning};
 use bulkhead_proto::{Channel, ChannelError};
 use bulkhead_service_spec::Service;
 use bulkhead_service_spec::mcp::SERVER_LOGS;
@@ -34,21 +34,30 @@ pub(super) fn serve(
 ) -> Result<()> {
     match service {
         Service::DECIDER => replace_gateway(children),
-        Service::EGRESS => serve_secret(context.config, children),
+        Service::EGRESS => serve_secret(context, children),
         Service::SCORE => serve_dial(&context.dialer, children),
         _ => Err(format!("the supervisor takes no request of the {} service", service.name).into()),
     }
 }
 
-fn serve_secret(config: &Config, children: &mut Children<'_>) -> Result<()> {
+fn serve_secret(context: &LaunchContext<'_>, children: &mut Children<'_>) -> Result<()> {
     let gateway = children.get(Service::EGRESS)?;
     let Some(channel) = gateway.live().and_then(|process| process.requests.as_ref()) else {
         return Ok(());
     };
-    match channel
-        .receive()
-        .and_then(|ReadSecret { route }| channel.send(&config.renewed_secret(&route)))
-    {
+    let answer = |question: ReadSecret| match (context.config.reread_secret_file(&question.route), &context.fetcher) {
+        (Some(Ok(text)), _) => channel.send(&Secret { text, ..Secret::default() }),
+        (None, Some(fetcher)) => {
+            // Only a gateway that does not wait for its answers can fill this channel.
+            fetcher.set_send_timeout(Some(Duration::from_secs(1)))?;
+            fetcher.send_with(&question, &[channel.as_fd()])
+        }
+        (read, _) => {
+            let cause = read.and_then(|it| it.err()).map_or("the config has no such route".into(), |it| it.to_string());
+            channel.send(&Secret { refused: Some(cause), ..Secret::default() })
+        }
+    };
+    match channel.receive().and_then(answer) {
         Ok(()) => {}
         // A gateway with no secret to renew has no use for the channel.
         Err(ChannelError::Closed) => {

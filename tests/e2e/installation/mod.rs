@@ -13,12 +13,13 @@ use std::path::Path;
 
 use crate::harness::{Output, Running, TestBox, binary};
 
-const PROGRAMS: [&str; 16] = [
+const PROGRAMS: [&str; 17] = [
     "bulkhead",
     "bulkhead-alias",
     "bulkhead-ask",
     "bulkhead-changes",
     "bulkhead-console",
+    "bulkhead-credential",
     "bulkhead-decider",
     "bulkhead-egress",
     "bulkhead-files",

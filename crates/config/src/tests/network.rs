@@ -77,26 +77,6 @@ fn the_upstream_proxy_is_the_operators_unless_the_config_names_another() {
 }
 
 #[test]
-fn an_aws_profile_gives_its_static_keys_from_either_file() {
-    let fixture = Fixture::new();
-    fixture.file("home/.aws/credentials", "\u{feff}; Mine\r\n[default]\r\nAWS_ACCESS_KEY_ID=A\r\naws_secret_access_key = s/+=\r\naws_session_token = t==\r\n");
-    fixture.file(
-        "home/.aws/config",
-        "[profile  b]\ns3 =\n  max_queue_size = 1\naws_access_key_id = B\naws_secret_access_key = x\n[profile c]\ncredential_process = fetch\n",
-    );
-    let load =
-        |profile: &str| fixture.load(&format!("{ROUTE}secret.ref = 'aws://{profile}'")).unwrap();
-    let secret = load("default").renewed_secret("egress.a");
-    assert_eq!(
-        (&*secret.aws_key_id, &*secret.text, secret.aws_session_token.as_deref()),
-        ("A", "s/+=", Some("t=="))
-    );
-    assert_eq!(load("b").renewed_secret("egress.a").aws_key_id, "B");
-    fixture.assert_refused(load("c").read_secrets(), "has `credential_process`");
-    fixture.assert_refused(load("d").read_secrets(), "the AWS profile d has no keys");
-}
-
-#[test]
 fn a_key_that_does_not_fit_its_secret_is_refused() {
     let fixture = Fixture::new();
     for (keys, cause) in [

@@ -1,0 +1,33 @@
+//! `bulkhead-credential` gets one credential that may need the network: an agent's log-in, or AWS keys.
+//!
+//! The launcher runs it outside the box, with the operator's rights, and is trusted. Nothing that a box has said reaches
+//! it. It is a program of its own so that a renewal is finished and stored even if the run is killed meanwhile.
+
+mod aws;
+mod client;
+mod locks;
+mod login;
+mod store;
+
+use std::io;
+use std::process::ExitCode;
+
+use bulkhead_config::fetch::{Answer, Request, Wanted};
+
+use client::Client;
+
+pub fn main() -> ExitCode {
+    let Ok(Request { wanted, network }) = serde_json::from_reader(io::stdin().lock()) else {
+        eprintln!("bulkhead-credential is a part of `bulkhead run`, which starts it");
+        return ExitCode::from(2);
+    };
+    let client = Client::new(network);
+    let answer: Answer = match wanted {
+        Wanted::Login { login, rejected } => login::current(&login, rejected.as_deref(), &client).map_err(|error| {
+            let program = &login.program;
+            format!("the user's log-in to {program} {error}. Running `{program}` outside the box renews it, or logs in again")
+        }),
+        Wanted::Aws { profile, config, credentials } => aws::keys(profile.as_deref(), &config, &credentials, client),
+    };
+    if serde_json::to_writer(io::stdout(), &answer).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

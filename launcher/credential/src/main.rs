@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    bulkhead_credential::main()
+}
