@@ -1,7 +1,8 @@
 //! What the gateway may do, and the relay of published ports that shares its program.
 
 use crate::{
-    Checkpoint, Claim, Mount, NetworkAccess, Privileges, Role, ServiceSpec, Syscalls, git, mcp, shell,
+    Checkpoint, Claim, Mount, NetworkAccess, Privileges, Role, ServiceSpec, Syscalls, git, mcp,
+    shell,
 };
 
 /// The supervisor hands over each connection to a granted port of the host here.

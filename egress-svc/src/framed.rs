@@ -17,7 +17,10 @@ pub async fn receive<M: Message + Default>(stream: &mut UnixStream) -> io::Resul
     Ok(M::decode(message.as_slice())?)
 }
 
-pub async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+pub async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
     let length = (message.encoded_len() as u32).to_le_bytes();
     stream.write_all(&[&length[..], &message.encode_to_vec()].concat()).await
 }

@@ -73,7 +73,11 @@ impl Gateway {
             }),
             overruns: Arc::default(),
             prices: Prices(setup.prices),
-            git: Git { checkpoint_socket: setup.git_socket, logins_socket: setup.git_logins_socket, tickets: Default::default() },
+            git: Git {
+                checkpoint_socket: setup.git_socket,
+                logins_socket: setup.git_logins_socket,
+                tickets: Default::default(),
+            },
             mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
             bus: Arc::new(Bus::new(Arc::clone(&connections.bus))),

@@ -126,7 +126,9 @@ impl Refusal {
             // Git prints a report itself.
             Self::Git { report, .. } if !report.is_empty() => None,
             // The client recovers from these by itself.
-            Self::SeeOther(_) | Self::Unmetered | Self::MissingProxyPassword | Self::Renewed => None,
+            Self::SeeOther(_) | Self::Unmetered | Self::MissingProxyPassword | Self::Renewed => {
+                None
+            }
             _ => Some(self.status_and_body().1),
         }
     }
@@ -135,7 +137,8 @@ impl Refusal {
         if let Self::Git { report, .. } = &self
             && !report.is_empty()
         {
-            let mut response = Response::new(Full::from(report.clone()).map_err(Into::into).boxed_unsync());
+            let mut response =
+                Response::new(Full::from(report.clone()).map_err(Into::into).boxed_unsync());
             let media_type = HeaderValue::from_static("application/x-git-receive-pack-result");
             response.headers_mut().insert(CONTENT_TYPE, media_type);
             return response;
@@ -167,11 +170,15 @@ impl Refusal {
 
     fn status_and_body(&self) -> (StatusCode, String) {
         match self {
-            Self::Connect(denial) | Self::Git { sentence: denial, .. } => (StatusCode::FORBIDDEN, denial.clone()),
+            Self::Connect(denial) | Self::Git { sentence: denial, .. } => {
+                (StatusCode::FORBIDDEN, denial.clone())
+            }
             Self::Request(denial) => {
                 (StatusCode::FORBIDDEN, format!("http:request gate: {denial}"))
             }
-            Self::Renewed => (StatusCode::SERVICE_UNAVAILABLE, "the log-in has been renewed; try again".into()),
+            Self::Renewed => {
+                (StatusCode::SERVICE_UNAVAILABLE, "the log-in has been renewed; try again".into())
+            }
             Self::Enforced(hard_deny, _) => (StatusCode::FORBIDDEN, hard_deny.body().into()),
             Self::Mcp(refusal) => {
                 let status =

@@ -29,7 +29,8 @@ impl Graph {
         let mut head = String::new();
         while batch.read_line(&mut head)? > 0 {
             let size = head.trim_end().rsplit(' ').next().and_then(|size| size.parse().ok());
-            let size: usize = size.filter(|it| *it <= MAX_COMMIT_BYTES).ok_or(io::ErrorKind::InvalidData)?;
+            let size: usize =
+                size.filter(|it| *it <= MAX_COMMIT_BYTES).ok_or(io::ErrorKind::InvalidData)?;
             let mut content = Vec::new();
             // A line break follows it.
             batch.by_ref().take(size as u64 + 1).read_to_end(&mut content)?;

@@ -34,7 +34,9 @@ fn login(checkpoint: &Checkpoint, url: String) -> Result<GitReply, ChannelError>
 
 fn sign(checkpoint: &Checkpoint, call: GitSign) -> Result<GitReply, ChannelError> {
     if !is_a_commit_or_tag(&call.payload) {
-        return Ok(GitReply::failure("the user's key signs only commits and tags, of at most 1 MiB"));
+        return Ok(GitReply::failure(
+            "the user's key signs only commits and tags, of at most 1 MiB",
+        ));
     }
     let (signed, ..) = checkpoint.call_launcher(git_access_call::Call::Sign(call))?;
     Ok(signed.result.unwrap_or_default())
@@ -45,5 +47,6 @@ pub fn is_a_commit_or_tag(payload: &[u8]) -> bool {
         CommitRef::from_bytes(payload, hash).is_ok()
             || TagRef::from_bytes(payload, hash).is_ok_and(|tag| tag.tagger.is_some())
     };
-    payload.len() <= MAX_SIGNED_BYTES && [gix_hash::Kind::Sha1, gix_hash::Kind::Sha256].into_iter().any(parses)
+    payload.len() <= MAX_SIGNED_BYTES
+        && [gix_hash::Kind::Sha1, gix_hash::Kind::Sha256].into_iter().any(parses)
 }

@@ -112,7 +112,8 @@ impl Commands {
     }
 
     fn add(&mut self, line: &str) -> Result<(), CommandError> {
-        let id = |hex: &str| ObjectId::from_hex(hex.as_bytes()).map_err(|_| CommandError::Malformed);
+        let id =
+            |hex: &str| ObjectId::from_hex(hex.as_bytes()).map_err(|_| CommandError::Malformed);
         let mut line = line;
         if self.list.is_empty() {
             if let Some(hex) = line.strip_prefix("shallow ") {
@@ -131,7 +132,10 @@ impl Commands {
         };
         let command = Command { old: id(old)?, new: id(new)?, name: name.into() };
         let hash = self.list.first().unwrap_or(&command).old.kind();
-        if command.old.kind() != hash || command.new.kind() != hash || self.capabilities.contains('\0') {
+        if command.old.kind() != hash
+            || command.new.kind() != hash
+            || self.capabilities.contains('\0')
+        {
             return Err(CommandError::Malformed);
         }
         check_name(name)?;

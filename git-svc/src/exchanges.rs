@@ -35,10 +35,14 @@ pub fn serve(checkpoint: &Checkpoint, gateway: &Channel) -> Result<(), ChannelEr
         },
         Some(Request::Push(push)) => {
             let body = BufReader::new(unframed(gateway)?);
-            let body: Box<dyn Read> = if push.is_gzipped { Box::new(GzDecoder::new(body)) } else { Box::new(body) };
+            let body: Box<dyn Read> =
+                if push.is_gzipped { Box::new(GzDecoder::new(body)) } else { Box::new(body) };
             return match Push::receive(checkpoint, &requester, None, body) {
                 Ok(push) => {
-                    answer(Passage::Forward(Forward { is_permitted: push.is_permitted, body_bytes: push.bytes() }))?;
+                    answer(Passage::Forward(Forward {
+                        is_permitted: push.is_permitted,
+                        body_bytes: push.bytes(),
+                    }))?;
                     Ok(push.send(unframed(gateway)?)?)
                 }
                 Err(refusal) => answer(Passage::Refusal(refusal)),

@@ -48,7 +48,8 @@ impl Pack {
             return Err(PackError::TooLarge);
         }
         let content = BufReader::new(file.reopen()?);
-        let entries = BytesToEntriesIter::new_from_header(content, Mode::Verify, EntryDataMode::Ignore, hash);
+        let entries =
+            BytesToEntriesIter::new_from_header(content, Mode::Verify, EntryDataMode::Ignore, hash);
         let deadline = Instant::now() + TIMEOUT;
         let mut end = HEADER_BYTES;
         let mut candidates = HashSet::new();
@@ -92,10 +93,19 @@ impl Pack {
         for &offset in self.candidates.iter().take_while(|_| Instant::now() < deadline) {
             // Only an earlier commit can be a base, so no chain of deltas is a circle.
             let base = |id: &gix_hash::oid, _: &mut Vec<u8>| {
-                offsets.get(id).map(|offset| pack.entry(*offset).map(ResolvedBase::InPack)).transpose()
+                offsets
+                    .get(id)
+                    .map(|offset| pack.entry(*offset).map(ResolvedBase::InPack))
+                    .transpose()
             };
             let decoded = pack.entry(offset).and_then(|entry| {
-                pack.decode_entry(entry, &mut content, &mut inflate, &base, &mut gix_pack::cache::Never)
+                pack.decode_entry(
+                    entry,
+                    &mut content,
+                    &mut inflate,
+                    &base,
+                    &mut gix_pack::cache::Never,
+                )
             });
             if decoded.is_ok_and(|it| it.kind == gix_object::Kind::Commit)
                 && let Some(id) = graph.add(&content, self.hash)

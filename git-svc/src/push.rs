@@ -44,11 +44,14 @@ impl Push {
         mut source: impl Read,
     ) -> Result<Self, git_passage::Refusal> {
         let commands = Commands::read(&mut source);
-        let commands = commands.map_err(|error| refuse(checkpoint, requester, &Commands::default(), &error.into()))?;
+        let commands = commands
+            .map_err(|error| refuse(checkpoint, requester, &Commands::default(), &error.into()))?;
         let mut pack = None;
         if let Some(command) = commands.list.first().filter(|_| commands.needs_a_pack()) {
             let spooled = Pack::spool(source, &checkpoint.setup.spool_folder, command.new.kind());
-            pack = Some(spooled.map_err(|error| refuse(checkpoint, requester, &commands, &error.into()))?);
+            pack = Some(
+                spooled.map_err(|error| refuse(checkpoint, requester, &commands, &error.into()))?,
+            );
         }
         if commands.has_options && requester.has_login {
             return Err(refuse(checkpoint, requester, &commands, &PushError::Options));

@@ -47,7 +47,11 @@ pub fn serve(
                 r#"{{"href":"https://{host}/{repository}.git/info/lfs","header":{{"Authorization":"Bearer {MASK}"}}}}"#
             )));
         }
-        _ => return Ok(GitReply::failure("only git's own commands are run with the user's SSH keys")),
+        _ => {
+            return Ok(GitReply::failure(
+                "only git's own commands are run with the user's SSH keys",
+            ));
+        }
     }
     let requester = Requester {
         // The socket does not say which sandbox has connected.
@@ -57,7 +61,8 @@ pub fn serve(
         needs_permit: true,
         has_login: true,
         keep_waiting: &|notice| {
-            let reply = if notice.is_empty() { GitReply::default() } else { GitReply::notice(notice) };
+            let reply =
+                if notice.is_empty() { GitReply::default() } else { GitReply::notice(notice) };
             client.send(&reply).is_ok()
         },
     };

@@ -46,13 +46,17 @@ fn history(folder: &Path, hash: &str) -> Vec<String> {
 }
 
 fn packets(lines: &[&str]) -> Vec<u8> {
-    let packet = |line: &&str| if line.is_empty() { "0000".into() } else { format!("{:04x}{line}", line.len() + 4) };
+    let packet = |line: &&str| {
+        if line.is_empty() { "0000".into() } else { format!("{:04x}{line}", line.len() + 4) }
+    };
     lines.iter().map(packet).collect::<String>().into()
 }
 
 #[test]
 fn ancestry_from_a_pack_or_a_batch_is_what_git_says() {
-    for (name, hash, deltas) in [("sha1", Kind::Sha1, " --delta-base-offset"), ("sha256", Kind::Sha256, "")] {
+    for (name, hash, deltas) in
+        [("sha1", Kind::Sha1, " --delta-base-offset"), ("sha256", Kind::Sha256, "")]
+    {
         let folder = tempfile::tempdir().unwrap();
         let commits = history(folder.path(), name);
         let list = commits.join("\n") + "\n";
@@ -64,7 +68,9 @@ fn ancestry_from_a_pack_or_a_batch_is_what_git_says() {
         let id = |hex: &String| ObjectId::from_hex(hex.as_bytes()).unwrap();
         for new in &commits {
             let ancestors = text(git(folder.path(), &format!("rev-list {new}"), ""));
-            for (old, graph) in commits.iter().flat_map(|old| graphs.iter().map(move |it| (old, it))) {
+            for (old, graph) in
+                commits.iter().flat_map(|old| graphs.iter().map(move |it| (old, it)))
+            {
                 assert_eq!(graph.prove(id(old), id(new)).is_ok(), ancestors.contains(old));
             }
         }
@@ -73,10 +79,16 @@ fn ancestry_from_a_pack_or_a_batch_is_what_git_says() {
 
 #[test]
 fn a_commit_under_a_false_id_proves_nothing() {
-    let content = format!("tree {ONE}\nparent {ONE}\nauthor A <a> 1 +0000\ncommitter A <a> 1 +0000\n\nA\n");
+    let content =
+        format!("tree {ONE}\nparent {ONE}\nauthor A <a> 1 +0000\ncommitter A <a> 1 +0000\n\nA\n");
     let claimed = "2".repeat(40);
     let mut graph = Graph::default();
-    graph.add_batch(format!("{claimed} commit {}\n{content}\n", content.len()).as_bytes(), Kind::Sha1).unwrap();
+    graph
+        .add_batch(
+            format!("{claimed} commit {}\n{content}\n", content.len()).as_bytes(),
+            Kind::Sha1,
+        )
+        .unwrap();
     let id = |hex: &str| ObjectId::from_hex(hex.as_bytes()).unwrap();
     assert!(graph.prove(id(ONE), id(&claimed)).is_err());
     let real = graph.add(content.as_bytes(), Kind::Sha1).unwrap();
@@ -97,7 +109,10 @@ fn a_pack_that_is_cut_changed_or_continued_is_refused() {
             1 => pack[place] ^= random.u8(1..),
             _ => pack.push(random.u8(..)),
         }
-        assert!(Pack::spool(&*pack, folder.path().to_str().unwrap(), Kind::Sha1).is_err(), "{place}");
+        assert!(
+            Pack::spool(&*pack, folder.path().to_str().unwrap(), Kind::Sha1).is_err(),
+            "{place}"
+        );
     }
 }
 
@@ -117,7 +132,8 @@ fn each_command_gets_its_operation_and_the_pack_stays_unread() {
     let mut rest = whole.as_slice();
     let commands = Commands::read(&mut rest).unwrap();
     assert!(commands.has_options && commands.packets == head && rest == b"PACK");
-    let operations = |proved| Vec::from_iter(commands.list.iter().map(|it| operation(it, || proved)));
+    let operations =
+        |proved| Vec::from_iter(commands.list.iter().map(|it| operation(it, || proved)));
     assert_eq!(operations(true), ["create", "delete", "update", "force"]);
     assert_eq!(operations(false), ["create", "delete", "force", "force"]);
 }
@@ -125,7 +141,14 @@ fn each_command_gets_its_operation_and_the_pack_stays_unread() {
 #[test]
 fn a_list_that_a_server_could_read_otherwise_is_refused() {
     let first = format!("{ZERO} {ONE} refs/heads/a\0report-status");
-    for second in ["HEAD", "refs/heads/a/../main", "refs/heads/a\0b", "refs/heads/a\nb", "refs/heads/a b", "refs//main"] {
+    for second in [
+        "HEAD",
+        "refs/heads/a/../main",
+        "refs/heads/a\0b",
+        "refs/heads/a\nb",
+        "refs/heads/a b",
+        "refs//main",
+    ] {
         let head = packets(&[&first, &format!("{ZERO} {ONE} {second}"), ""]);
         assert!(matches!(Commands::read(&*head), Err(CommandError::Name)), "{second}");
     }
@@ -138,8 +161,13 @@ fn a_list_that_a_server_could_read_otherwise_is_refused() {
 
 #[test]
 fn what_is_passed_on_of_a_damaged_list_names_the_refs_that_were_decided() {
-    let whole = packets(&[&format!("{ZERO} {ONE} refs/heads/a\0report-status"), &format!("{ONE} {ZERO} refs/b"), ""]);
-    let names = |commands: &Commands| Vec::from_iter(commands.list.iter().map(|it| it.name.clone()));
+    let whole = packets(&[
+        &format!("{ZERO} {ONE} refs/heads/a\0report-status"),
+        &format!("{ONE} {ZERO} refs/b"),
+        "",
+    ]);
+    let names =
+        |commands: &Commands| Vec::from_iter(commands.list.iter().map(|it| it.name.clone()));
     let mut random = fastrand::Rng::with_seed(5);
     let mut accepted = 0;
     for _ in 0..3000 {
@@ -160,7 +188,12 @@ fn only_a_commit_or_a_tag_can_be_signed() {
     git(folder.path(), &format!("tag -m One v1 {commit}"), "");
     assert!(is_a_commit_or_tag(&git(folder.path(), &format!("cat-file commit {commit}"), "")));
     assert!(is_a_commit_or_tag(&git(folder.path(), "cat-file tag v1", "")));
-    for other in ["", "I owe you.\n", "certificate version 0.1\npusher a\n\n", &format!("tree {ONE}\n\nI owe you.\n")] {
+    for other in [
+        "",
+        "I owe you.\n",
+        "certificate version 0.1\npusher a\n\n",
+        &format!("tree {ONE}\n\nI owe you.\n"),
+    ] {
         assert!(!is_a_commit_or_tag(other.as_bytes()), "{other}");
     }
 }

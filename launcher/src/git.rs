@@ -19,7 +19,10 @@ pub(crate) fn access<'a>(
     let granted = move || {
         let in_force = grants.read(host_env).or_else(|_| grants.of_this_run().read(host_env));
         let grants = in_force.unwrap_or_default().grants;
-        Granted { remotes: grants.iter().filter_map(Grant::remote).collect(), gh: grants.contains(&Grant::Gh) }
+        Granted {
+            remotes: grants.iter().filter_map(Grant::remote).collect(),
+            gh: grants.contains(&Grant::Gh),
+        }
     };
     let settings = preset.map_or(&[][..], |preset| &preset.git_settings);
     GitAccess::new(config, host_env, settings, reviewer, helper_timeout(), granted)

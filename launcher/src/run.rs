@@ -324,7 +324,10 @@ impl Supervisor {
         };
         box_dir.publish_pid(pid.as_raw_nonzero().get().unsigned_abs())?;
         let git_listeners = [calls.into(), logins.into()];
-        Ok((Self { pid, channel, git_listeners, _runtime_dir: runtime_dir, _box_dir: box_dir }, checkpoint.into()))
+        Ok((
+            Self { pid, channel, git_listeners, _runtime_dir: runtime_dir, _box_dir: box_dir },
+            checkpoint.into(),
+        ))
     }
 
     /// Returns once nothing of the box is left. Says whether its wall time had ended.

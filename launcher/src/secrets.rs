@@ -52,7 +52,10 @@ impl<'a> Fetcher<'a> {
         let proxy = config.read_upstream_proxy()?;
         Ok(Self {
             config,
-            programs: Programs { trusted_paths: TrustedPaths::new(config, host_env), timeout: helper_timeout() },
+            programs: Programs {
+                trusted_paths: TrustedPaths::new(config, host_env),
+                timeout: helper_timeout(),
+            },
             credential_program: host.credential_program(),
             network: fetch::Network {
                 hosts: config.network.hosts.clone(),
@@ -90,21 +93,26 @@ impl<'a> Fetcher<'a> {
         let route = self.config.routes.iter().find(|route| route.name == name);
         let route = route.ok_or("the config has no such route")?;
         let files = self.read_files(route);
-        let kept = self.kept.get(name).filter(|it| it.files == files && it.until.is_none_or(|time| SystemTime::now() < time));
+        let kept = self
+            .kept
+            .get(name)
+            .filter(|it| it.files == files && it.until.is_none_or(|time| SystemTime::now() < time));
         if let Some(Kept { answer, .. }) = kept {
             let is_rejected = answer.as_ref().is_ok_and(|it| Some(&it.text) == rejected.as_ref());
             if !is_rejected {
                 return answer.clone();
             }
         }
-        let may_force = self.last_forced_renewal.is_none_or(|time| time.elapsed() > FORCED_RENEWAL_INTERVAL);
+        let may_force =
+            self.last_forced_renewal.is_none_or(|time| time.elapsed() > FORCED_RENEWAL_INTERVAL);
         let rejected = rejected.filter(|_| may_force);
         let is_forced = kept.is_some() && rejected.is_some();
         let (answer, lasts) = match &route.source {
             SecretSource::Command(command) => (self.run_command(command), command.lasts),
             SecretSource::Aws { profile } => (self.read_aws_keys(profile.clone()), None),
             SecretSource::Login(login) => {
-                let lasts = matches!(login.store, Store::Keychain { .. }).then_some(KEYCHAIN_KEPT_FOR);
+                let lasts =
+                    matches!(login.store, Store::Keychain { .. }).then_some(KEYCHAIN_KEPT_FOR);
                 let name = format!("the renewal of the log-in to {}", login.program);
                 (self.ask(Wanted::Login { login: login.clone(), rejected }, &name), lasts)
             }
@@ -128,32 +136,45 @@ impl<'a> Fetcher<'a> {
     fn read_files(&self, route: &Route) -> Vec<Option<String>> {
         let paths = match &route.source {
             SecretSource::Aws { .. } => aws::files(self.programs.trusted_paths.host_env).into(),
-            SecretSource::Login(login) if let Store::File(path) = &login.store => vec![path.clone()],
+            SecretSource::Login(login) if let Store::File(path) = &login.store => {
+                vec![path.clone()]
+            }
             _ => Vec::new(),
         };
         paths.iter().map(|path| bulkhead_preset::read_text(path)).collect()
     }
 
     /// No error quotes what the program has printed.
-    fn run_command(&self, SecretCommand { name, words, field, variables, .. }: &SecretCommand) -> Answer {
+    fn run_command(
+        &self,
+        SecretCommand { name, words, field, variables, .. }: &SecretCommand,
+    ) -> Answer {
         let (program, arguments) = words.split_first().ok_or("the command is empty")?;
         let is_passed = |variable: &str| {
-            variables.iter().any(|it| it.strip_suffix('*').map_or(variable == it, |start| variable.starts_with(start)))
+            variables.iter().any(|it| {
+                it.strip_suffix('*').map_or(variable == it, |start| variable.starts_with(start))
+            })
         };
         let passed = self.programs.trusted_paths.variables().into_iter();
         let passed = passed.filter(|(variable, _)| variable.to_str().is_some_and(is_passed));
         let mut command = self.programs.command(program).map_err(|error| error.to_string())?;
-        let output = self.programs.run(command.args(arguments).env_clear().envs(passed), name, b"", None);
+        let output =
+            self.programs.run(command.args(arguments).env_clear().envs(passed), name, b"", None);
         let output = output.map_err(|error| error.to_string())?;
-        let failed = |cause: &str| format!("{name} {cause}; run {program} outside the box to see why");
+        let failed =
+            |cause: &str| format!("{name} {cause}; run {program} outside the box to see why");
         if output.status != 0 {
             return Err(failed(&format!("has failed with status {}", output.status)));
         }
         let text = match field {
             Some(field) => {
-                let object: serde_json::Value = serde_json::from_str(&output.stdout).unwrap_or_default();
+                let object: serde_json::Value =
+                    serde_json::from_str(&output.stdout).unwrap_or_default();
                 let text = object.get(field).and_then(|value| value.as_str());
-                text.ok_or_else(|| failed(&format!("printed no JSON object with the string `{field}`")))?.to_owned()
+                text.ok_or_else(|| {
+                    failed(&format!("printed no JSON object with the string `{field}`"))
+                })?
+                .to_owned()
             }
             None => output.stdout.trim().to_owned(),
         };
@@ -165,15 +186,23 @@ impl<'a> Fetcher<'a> {
 
     fn read_aws_keys(&self, profile: Option<String>) -> Answer {
         let [config, credentials] = aws::read_files(&self.programs.trusted_paths)?;
-        let name = profile.as_ref().map_or("AWS's default chain".into(), |name| format!("the AWS profile {name}"));
+        let name = profile
+            .as_ref()
+            .map_or("AWS's default chain".into(), |name| format!("the AWS profile {name}"));
         self.ask(Wanted::Aws { profile, config, credentials }, &name)
     }
 
     fn ask(&self, wanted: Wanted, name: &str) -> Answer {
         let ask = || -> Result<Answer> {
             let request = serde_json::to_vec(&Request { wanted, network: self.network.clone() })?;
-            let output = self.programs.run(&mut self.programs.own_command(&self.credential_program), name, &request, None)?;
-            Ok(serde_json::from_str(&output.stdout).map_err(|_| format!("{name} has ended with status {}", output.status))?)
+            let output = self.programs.run(
+                &mut self.programs.own_command(&self.credential_program),
+                name,
+                &request,
+                None,
+            )?;
+            Ok(serde_json::from_str(&output.stdout)
+                .map_err(|_| format!("{name} has ended with status {}", output.status))?)
         };
         ask().map_err(|error| error.to_string())?
     }

@@ -62,7 +62,10 @@ fn each_service_holds_only_its_own() {
         held.join(" ")
     };
     for (name, expected) in [
-        ("decider", "state/private/history bus/egress bus/files bus/git bus/mcp bus/python bus/shell"),
+        (
+            "decider",
+            "state/private/history bus/egress bus/files bus/git bus/mcp bus/python bus/shell",
+        ),
         ("egress", "network secret bus/egress"),
         ("files", "project bus/files"),
         ("git", "bus/git"),

@@ -88,7 +88,8 @@ impl Unpacking<'_> {
     fn open_zstd(&mut self, rest: &mut &[u8], depth: usize) -> Option<usize> {
         while rest.starts_with(ZSTD) {
             let before = rest.len();
-            let frame = StreamingDecoder::new_with_max_window_size(&mut *rest, ZSTD_WINDOW_BYTES).ok()?;
+            let frame =
+                StreamingDecoder::new_with_max_window_size(&mut *rest, ZSTD_WINDOW_BYTES).ok()?;
             if !self.inflate(frame, depth) {
                 return None;
             }

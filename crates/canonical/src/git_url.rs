@@ -30,9 +30,11 @@ impl GitUrl {
                 match scheme {
                     "https" if !rest.contains(['?', '#']) => (false, authority, path),
                     // Git would decode an escape.
-                    "ssh" | "git+ssh" | "ssh+git" if !rest.contains('%') => {
-                        (true, authority, if path.starts_with("/~") { path.get(1..)? } else { path })
-                    }
+                    "ssh" | "git+ssh" | "ssh+git" if !rest.contains('%') => (
+                        true,
+                        authority,
+                        if path.starts_with("/~") { path.get(1..)? } else { path },
+                    ),
                     _ => return None,
                 }
             }
@@ -45,9 +47,12 @@ impl GitUrl {
                 (true, authority, path)
             }
         };
-        let (user, server) = authority.rsplit_once('@').map_or((None, authority), |(user, server)| (Some(user), server));
+        let (user, server) = authority
+            .rsplit_once('@')
+            .map_or((None, authority), |(user, server)| (Some(user), server));
         let (host, port) = split_authority(server).ok()?;
-        let is_a_name = |user: &str| user.chars().all(|c| c.is_ascii_alphanumeric() || "._-@+".contains(c));
+        let is_a_name =
+            |user: &str| user.chars().all(|c| c.is_ascii_alphanumeric() || "._-@+".contains(c));
         let is_plain = !text.contains(char::is_control)
             && [user.unwrap_or_default(), &host, path].iter().all(|part| !part.starts_with('-'))
             && (!is_ssh || user.is_none_or(is_a_name));
@@ -124,7 +129,10 @@ mod tests {
             assert_eq!(url.https_key(), "git.test:443/me/tides", "{text}");
             assert!(!url.to_string().contains("secret"));
             let sibling = url.join("../../you/charts.git").unwrap();
-            assert!(sibling.repository.ends_with("you/charts") && sibling.user == url.user, "{text}");
+            assert!(
+                sibling.repository.ends_with("you/charts") && sibling.user == url.user,
+                "{text}"
+            );
         }
     }
 
@@ -153,7 +161,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(21);
         let mut accepted = 0;
         for _ in 0..20_000 {
-            let rest: String = (0..random.usize(2..7)).map(|_| random.choice(pieces).unwrap()).collect();
+            let rest: String =
+                (0..random.usize(2..7)).map(|_| random.choice(pieces).unwrap()).collect();
             let text = format!("{}{rest}", random.choice(["", "https://", "ssh://"]).unwrap());
             let Some(url) = GitUrl::parse(&text) else { continue };
             accepted += 1;

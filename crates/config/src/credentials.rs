@@ -74,8 +74,11 @@ impl Config {
                 SecretSource::Found(secret) => Ok(secret.0.clone()),
                 // A log-in is read when it is first used, so that no start waits for a renewal.
                 SecretSource::Login(_) => Ok("unread".into()),
-                SecretSource::Aws { .. } | SecretSource::Command(_) => fetch(route)
-                    .map_err(|cause| Diagnostic::plain(format!("credential setup failed: {cause}"))),
+                SecretSource::Aws { .. } | SecretSource::Command(_) => {
+                    fetch(route).map_err(|cause| {
+                        Diagnostic::plain(format!("credential setup failed: {cause}"))
+                    })
+                }
             };
             let located = |diagnostic: Diagnostic| diagnostic.in_file(&self.source.as_typed, "");
             let random =

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::{checkpoints, secret_sources};
 use crate::error::{ConfigError, Diagnostic};
 use crate::model::{Config, LinkedPath};
 use crate::paths::strictly_inside;
+use crate::{checkpoints, secret_sources};
 
 impl Config {
     /// Repeats the checks on links, replacement checkpoints and secret sources, with the further roots that

@@ -17,8 +17,8 @@ use crate::model::{AGENT, Config, Engine, HostEnv, Process, contained_callers};
 use crate::paths::{PathBases, Resolved};
 use crate::source::{Source, read_text};
 use crate::{
-    checkpoints, fields, folders, labels, limits, mcp, network, prices, process, routes, scores, telemetry,
-    undo,
+    checkpoints, fields, folders, labels, limits, mcp, network, prices, process, routes, scores,
+    telemetry, undo,
 };
 
 pub(crate) const KEYS: &[&str] = &[

@@ -24,7 +24,10 @@ pub struct Login {
 pub enum Store {
     File(PathBuf),
     /// An item of the macOS keychain.
-    Keychain { service: String, account: String },
+    Keychain {
+        service: String,
+        account: String,
+    },
 }
 
 #[derive(Debug, Clone, Deserialize, Serialize)]
@@ -66,7 +69,9 @@ impl LoginFormat {
     pub fn expiry(&self, store: &Value) -> Option<SystemTime> {
         let since_1970 = match &self.expires {
             Some(pointer) => Duration::from_millis(store.pointer(pointer)?.as_f64()? as u64),
-            None => Duration::from_secs(claims(text_at(store, &self.access)?)?.get("exp")?.as_u64()?),
+            None => {
+                Duration::from_secs(claims(text_at(store, &self.access)?)?.get("exp")?.as_u64()?)
+            }
         };
         SystemTime::UNIX_EPOCH.checked_add(since_1970)
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use crate::checkout::Checkout;
 use crate::error::Span;
-use crate::login::Login;
 use crate::limits::{Bytes, Limits};
+use crate::login::Login;
 use crate::paths::Resolved;
 use crate::proxy::ProxySetting;
 use crate::scores::Score;

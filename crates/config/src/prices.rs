@@ -54,7 +54,8 @@ fn dollars(entry: &Entry<'_>) -> Result<f64, Diagnostic> {
     let number = entry.literal().and_then(|text| text.parse().ok());
     number.filter(|number| (0.0..=MAX_DOLLARS).contains(number)).ok_or_else(|| {
         let cause = format!("`{}` is not a number from 0 to a million", entry.key.value);
-        Diagnostic::new(cause, "write the dollars for a million tokens, as in 2.5, with no `$`").at(&entry.span())
+        Diagnostic::new(cause, "write the dollars for a million tokens, as in 2.5, with no `$`")
+            .at(&entry.span())
     })
 }
 

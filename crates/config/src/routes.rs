@@ -92,8 +92,9 @@ fn route<'a>(
 ) -> Result<Route, Diagnostic> {
     let table = entry.table()?;
     let secret = table.table("secret").map_err(Diagnostic::unquoted)?;
-    let (source, variable) = source(context, entry.full_key.trim_start_matches("egress."), &secret, sources)
-        .map_err(Diagnostic::unquoted)?;
+    let (source, variable) =
+        source(context, entry.full_key.trim_start_matches("egress."), &secret, sources)
+            .map_err(Diagnostic::unquoted)?;
     table.choice("protocol", &["http"])?;
     let header = header(&secret)?;
     let placement = placement(&secret)?;

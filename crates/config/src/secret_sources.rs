@@ -10,7 +10,8 @@ use crate::model::{Route, SecretCommand, SecretSource};
 use crate::paths::Resolved;
 use crate::{environment, program};
 
-const KEYS: &[&str] = &["protocol", "command", "output", "pass-env", "pass-secret-env", "reads", "deny"];
+const KEYS: &[&str] =
+    &["protocol", "command", "output", "pass-env", "pass-secret-env", "reads", "deny"];
 const PROTOCOL: &str = "box.secret-source.v1";
 const REFERENCE: &str = "{ref}";
 const OWN_SCHEMES: [&str; 3] = ["aws", "env", "file"];
@@ -27,12 +28,19 @@ impl SecretSources {
         features.allow_only(&["secret-sources"])?;
         features.flag("secret-sources")?;
         let tables = top.table("secret-source")?;
-        let sources = tables.entries.iter().map(|entry| Ok((entry.key.value.into(), source(context, entry)?)));
+        let sources = tables
+            .entries
+            .iter()
+            .map(|entry| Ok((entry.key.value.into(), source(context, entry)?)));
         sources.collect::<Result<_, _>>().map(Self)
     }
 
     /// The command for `scheme://reference`, if there is such a source. No error quotes the reference.
-    pub fn command_for(&self, scheme: &str, reference: &str) -> Option<Result<SecretCommand, Diagnostic>> {
+    pub fn command_for(
+        &self,
+        scheme: &str,
+        reference: &str,
+    ) -> Option<Result<SecretCommand, Diagnostic>> {
         let (command, is_json) = self.0.get(scheme)?;
         let (name, field) = match reference.rsplit_once('#') {
             Some((name, field)) => (name, Some(field.to_owned())),
@@ -44,14 +52,20 @@ impl SecretSources {
             return refuse(cause, &format!("write \"{scheme}://NAME\""));
         }
         if *is_json && field.is_none() {
-            return refuse("its source prints JSON", &format!("name a field, as in \"{scheme}://NAME#FIELD\""));
+            return refuse(
+                "its source prints JSON",
+                &format!("name a field, as in \"{scheme}://NAME#FIELD\""),
+            );
         }
         let words = command.words.iter().map(|word| word.replace(REFERENCE, name)).collect();
         Some(Ok(SecretCommand { words, field, ..command.clone() }))
     }
 }
 
-fn source(context: &mut LoadContext<'_>, entry: &Entry<'_>) -> Result<(SecretCommand, bool), Diagnostic> {
+fn source(
+    context: &mut LoadContext<'_>,
+    entry: &Entry<'_>,
+) -> Result<(SecretCommand, bool), Diagnostic> {
     check_name("secret source", &entry.key, MAX_LABEL_BYTES)?;
     if OWN_SCHEMES.contains(&entry.key.value) {
         let cause = format!("{}:// is built in", entry.key.value);
@@ -62,32 +76,46 @@ fn source(context: &mut LoadContext<'_>, entry: &Entry<'_>) -> Result<(SecretCom
     table.choice("protocol", &[PROTOCOL])?;
     let command = table.require("command", "[\"/usr/bin/pass\", \"show\", \"{ref}\"]")?;
     let texts = command.texts()?;
-    let Some((first, arguments)) = texts.split_first().filter(|(_, rest)| rest.iter().any(|it| it.value.contains(REFERENCE))) else {
+    let Some((first, arguments)) =
+        texts.split_first().filter(|(_, rest)| rest.iter().any(|it| it.value.contains(REFERENCE)))
+    else {
         let cause = format!("no argument of `{}` holds {REFERENCE}", command.full_key);
-        return Err(Diagnostic::new(cause, "put it where the secret's name goes").at(&command.span()));
+        return Err(
+            Diagnostic::new(cause, "put it where the secret's name goes").at(&command.span())
+        );
     };
     let find = || {
         if !first.value.starts_with(['/', '~']) {
-            return Err(Diagnostic::new("it is not an absolute path", "write the program's whole path"));
+            return Err(Diagnostic::new(
+                "it is not an absolute path",
+                "write the program's whole path",
+            ));
         }
         let found = context.stack.bases(&first.span).resolve(first.value)?;
         program::check_runnable(&found.path).map(|()| found.written)
     };
     let program = find().map_err(|diagnostic| refusing("the program", first, diagnostic))?;
-    let words = [program.display().to_string()].into_iter().chain(arguments.iter().map(|it| it.value.into()));
+    let words = [program.display().to_string()]
+        .into_iter()
+        .chain(arguments.iter().map(|it| it.value.into()));
     let words: Vec<_> = words.collect();
 
     let mut variables = Vec::from(USUAL_VARIABLES.map(String::from));
     for text in [table.texts("pass-env")?, table.texts("pass-secret-env")?].concat() {
         if !environment::is_valid_name(text.value.strip_suffix('*').unwrap_or(text.value)) {
-            let diagnostic = Diagnostic::new("it does not name a variable", "write a name, which may end in `*`");
+            let diagnostic = Diagnostic::new(
+                "it does not name a variable",
+                "write a name, which may end in `*`",
+            );
             return Err(refusing("the entry", &text, diagnostic));
         }
         variables.push(text.value.into());
     }
     for text in [table.texts("reads")?, table.texts("deny")?].concat() {
         let path = context.stack.bases(&text.span).resolve(text.value);
-        context.secret_files.push(path.map_err(|diagnostic| refusing("the path", &text, diagnostic))?);
+        context
+            .secret_files
+            .push(path.map_err(|diagnostic| refusing("the path", &text, diagnostic))?);
     }
     let command = SecretCommand {
         name: format!("`[{}]`", entry.full_key),
@@ -101,13 +129,22 @@ fn source(context: &mut LoadContext<'_>, entry: &Entry<'_>) -> Result<(SecretCom
 }
 
 /// Refuses a command whose program or script the box could change, since that runs with the operator's rights.
-pub(crate) fn check_not_writable(routes: &[Route], writable: &[&PathBuf]) -> Result<(), Diagnostic> {
+pub(crate) fn check_not_writable(
+    routes: &[Route],
+    writable: &[&PathBuf],
+) -> Result<(), Diagnostic> {
     for route in routes {
         let SecretSource::Command(command) = &route.source else { continue };
         for file in command.files.iter().filter_map(|path| Resolved::new(path.clone()).ok()) {
-            let reaches = |place: &Path| file.links.iter().chain([&file.path]).any(|part| part.starts_with(place));
+            let reaches = |place: &Path| {
+                file.links.iter().chain([&file.path]).any(|part| part.starts_with(place))
+            };
             if let Some(place) = writable.iter().find(|place| reaches(place)) {
-                let cause = format!("{} runs {} outside the box, and the box can change that", command.name, file.written.display());
+                let cause = format!(
+                    "{} runs {} outside the box, and the box can change that",
+                    command.name,
+                    file.written.display()
+                );
                 return Err(Diagnostic::new(cause, format!("move it out of {}", place.display())));
             }
         }

@@ -94,7 +94,12 @@ fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
         // A sum over several counts skips an event that lacks one.
         let or_zero = |count: Option<u64>| count.or(input_tokens.map(|_| 0));
         let cost = outcome.cost_micros.or(estimate.and_then(|it| it.cost_micros));
-        let usage = [input_tokens, outcome.output_tokens.or(estimate.map(|_| 0)), or_zero(outcome.cached_tokens), cost];
+        let usage = [
+            input_tokens,
+            outcome.output_tokens.or(estimate.map(|_| 0)),
+            or_zero(outcome.cached_tokens),
+            cost,
+        ];
         for (name, count) in USAGE.into_iter().zip(usage) {
             if let Some(count) = count {
                 event = event.field("output", name, long(count));

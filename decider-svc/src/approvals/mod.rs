@@ -164,7 +164,9 @@ impl Approvals {
             }
         }
         let (wait, polled) = match ask.patience() {
-            Patience::None if rules.iter().any(|rule| rule.is_no_permit()) => return Some(Hold::Unapproved),
+            Patience::None if rules.iter().any(|rule| rule.is_no_permit()) => {
+                return Some(Hold::Unapproved);
+            }
             Patience::Spent => return Some(Hold::Unapproved),
             Patience::Waits => {
                 (rules.iter().filter_map(|rule| rule.wait()).min().unwrap_or_default(), Some(now))

@@ -43,7 +43,13 @@ impl Keys {
                     http.fields.iter().map(|field| (&field.name, field.value)).collect();
                 (
                     hash.hash_one(("url", server, &http.path)),
-                    hash.hash_one((&http.method, http.body_bytes, fields, &http.model, &ask.content)),
+                    hash.hash_one((
+                        &http.method,
+                        http.body_bytes,
+                        fields,
+                        &http.model,
+                        &ask.content,
+                    )),
                 )
             }
             Input::Command(it) => (

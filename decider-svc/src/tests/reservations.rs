@@ -8,8 +8,12 @@ const RECIPE: &str = include_str!("../../../examples/recipes/token-budget.dw");
 const CAP: u64 = 2_000_000;
 
 fn call(most: u64) -> Ask {
-    let estimate =
-        TokenEstimate { input_tokens: 700_000, max_input_tokens: most, max_output_tokens: 0, ..Default::default() };
+    let estimate = TokenEstimate {
+        input_tokens: 700_000,
+        max_input_tokens: most,
+        max_output_tokens: 0,
+        ..Default::default()
+    };
     Ask {
         estimates: true,
         estimate: Some(estimate),
@@ -79,7 +83,12 @@ fn a_call_with_no_count_spends_its_estimate_unless_its_server_refused_it() {
 fn a_call_that_a_crash_cuts_off_spends_its_output_limit() {
     let policy = format!("{RECIPE}{ALLOW_ALL}");
     let fixture = Fixture::new(&policy);
-    let estimate = TokenEstimate { input_tokens: 1, max_input_tokens: 1, max_output_tokens: CAP, ..Default::default() };
+    let estimate = TokenEstimate {
+        input_tokens: 1,
+        max_input_tokens: 1,
+        max_output_tokens: CAP,
+        ..Default::default()
+    };
     assert!(fixture.permits(Ask { estimate: Some(estimate), ..call(0) }));
     assert!(fixture.crash(&policy).ask(call(1)).denial.contains("daily_tokens"));
 }

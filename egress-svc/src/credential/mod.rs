@@ -98,7 +98,8 @@ impl Credentials {
         origin: &Origin,
         head: &Parts,
     ) -> Result<Option<Credential>, Withheld> {
-        let Some(CredentialRoute { setup, first, .. }) = self.route_for(origin, head.uri.path()) else {
+        let Some(CredentialRoute { setup, first, .. }) = self.route_for(origin, head.uri.path())
+        else {
             return Ok(None);
         };
         if !origin.tls {
@@ -141,7 +142,8 @@ impl Credentials {
         let launcher = Arc::clone(&self.launcher);
         let route = question.route.clone();
         let ask = move || launcher.send(&question).and_then(|()| launcher.receive::<Secret>());
-        let answer = self.launcher_thread.run(ask).await.map_err(|error| unreadable(&route, error))?;
+        let answer =
+            self.launcher_thread.run(ask).await.map_err(|error| unreadable(&route, error))?;
         let mut secret = answer.map_err(|error| unreadable(&route, error))?;
         match secret.refused.take() {
             None => Ok(secret),
@@ -180,8 +182,11 @@ impl Placed {
             value.set_sensitive(true);
             headers.try_insert(HeaderName::try_from(name)?, value)?;
         }
-        let scrubber = Scrubber::new(forms.iter().chain(route.headers.values()).map(String::as_str));
-        let if_rejected = route.is_login.then(|| ReadSecret { route: route.name.clone(), rejected: Some(secret.into()) });
+        let scrubber =
+            Scrubber::new(forms.iter().chain(route.headers.values()).map(String::as_str));
+        let if_rejected = route
+            .is_login
+            .then(|| ReadSecret { route: route.name.clone(), rejected: Some(secret.into()) });
         Ok(Arc::new(Self { placement, headers, if_rejected, scrubber }))
     }
 }

@@ -114,7 +114,8 @@ impl Placement {
                 // Any other token is dropped, or the server would choose between the operator's key and the agent's.
                 if let Some(as_bearer) = as_bearer
                     && let Some(sent) = head.headers.remove(AUTHORIZATION)
-                    && sent.as_bytes().strip_prefix(BEARER.as_bytes()) == head.headers.get(name).map(HeaderValue::as_bytes)
+                    && sent.as_bytes().strip_prefix(BEARER.as_bytes())
+                        == head.headers.get(name).map(HeaderValue::as_bytes)
                 {
                     head.headers.insert(AUTHORIZATION, as_bearer.clone());
                 }

@@ -152,7 +152,9 @@ impl Signer {
         let params = params.region(&self.scope.region).name(&self.scope.service).build()?;
 
         let is_signed = |name: &HeaderName| {
-            matches!(*name, HOST | CONTENT_TYPE) || name == "content-md5" || name.as_str().starts_with("x-amz")
+            matches!(*name, HOST | CONTENT_TYPE)
+                || name == "content-md5"
+                || name.as_str().starts_with("x-amz")
         };
         let headers = head.headers.iter().filter(|(name, _)| is_signed(name));
         let headers =
@@ -252,9 +254,21 @@ mod tests {
             format!("AWS4-HMAC-SHA256 Credential=K/20260101/{scope}/aws4_request, Signature=0")
         };
         for (host, client, expected) in [
-            ("bedrock-runtime.us-west-2.amazonaws.com", "eu-west-1/bedrock", Some("us-west-2/bedrock")),
-            ("streams.dynamodb.us-east-1.amazonaws.com", "us-east-1/dynamodb", Some("us-east-1/dynamodb")),
-            ("data-ats.iot.us-east-1.amazonaws.com", "us-east-1/iotdata", Some("us-east-1/iotdata")),
+            (
+                "bedrock-runtime.us-west-2.amazonaws.com",
+                "eu-west-1/bedrock",
+                Some("us-west-2/bedrock"),
+            ),
+            (
+                "streams.dynamodb.us-east-1.amazonaws.com",
+                "us-east-1/dynamodb",
+                Some("us-east-1/dynamodb"),
+            ),
+            (
+                "data-ats.iot.us-east-1.amazonaws.com",
+                "us-east-1/iotdata",
+                Some("us-east-1/iotdata"),
+            ),
             ("bedrock-runtime-fips.us-gov-west-1.amazonaws.com", "", Some("us-gov-west-1/bedrock")),
             ("my.bucket.s3.dualstack.eu-west-1.amazonaws.com", "", Some("eu-west-1/s3")),
             ("logs-us-west-1.s3-eu-west-1.amazonaws.com", "", Some("eu-west-1/s3")),

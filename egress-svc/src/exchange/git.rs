@@ -54,8 +54,14 @@ pub(super) struct OnBehalf {
 enum Reply {
     Other,
     /// Each has the start of its tickets' URLs.
-    LfsBatch { base_url: String, is_upload: bool },
-    LfsObject { base_url: String, ticket: Ticket },
+    LfsBatch {
+        base_url: String,
+        is_upload: bool,
+    },
+    LfsObject {
+        base_url: String,
+        ticket: Ticket,
+    },
 }
 
 /// A permitted push, as the git checkpoint gives it back.
@@ -81,7 +87,12 @@ impl Exchange<'_> {
     }
 
     /// Decides a request for any other remote. The gateway's own permits have admitted it, so only a forbid stops it.
-    pub(super) async fn check_git(&mut self, request: &GitRequest, head: &mut Parts, upload: &mut Upload) -> Result<(), Refusal> {
+    pub(super) async fn check_git(
+        &mut self,
+        request: &GitRequest,
+        head: &mut Parts,
+        upload: &mut Upload,
+    ) -> Result<(), Refusal> {
         if matches!(request.service, Service::Refs | Service::Fetch | Service::Push) {
             self.ask_git_checkpoint(self.git_exchange(request, head), head, upload).await?;
         }
@@ -99,18 +110,24 @@ impl Exchange<'_> {
         let base_url = Tickets::base_url(&self.origin, &request.repository);
         if let Service::LfsObject(id) = &request.service {
             let ticket = self.gateway.git.tickets.find(id, &head.method);
-            let ticket = ticket.ok_or_else(|| refused("this link to an LFS object has expired; try again"))?;
+            let ticket = ticket
+                .ok_or_else(|| refused("this link to an LFS object has expired; try again"))?;
             self.decider.needs_no_permit = true;
             self.redirect(head, &ticket.link, "")?;
-            return Ok(Some(OnBehalf { login: ticket.login.clone(), reply: Reply::LfsObject { base_url, ticket } }));
+            return Ok(Some(OnBehalf {
+                login: ticket.login.clone(),
+                reply: Reply::LfsObject { base_url, ticket },
+            }));
         }
         let has_own_login = head.headers.contains_key(AUTHORIZATION) && !presents_stand_in(head);
-        let mut exchange = GitExchange { has_login: presents_stand_in(head), ..self.git_exchange(request, head) };
+        let mut exchange =
+            GitExchange { has_login: presents_stand_in(head), ..self.git_exchange(request, head) };
         let mut lfs = None;
         let mut reply = Reply::Other;
         if request.service == Service::LfsBatch {
             let body = self.whole_body(upload, limits::LFS_BATCH_BYTES).await?;
-            let batch = BatchRequest::parse(&body.unwrap_or_default()).map_err(Refusal::malformed)?;
+            let batch =
+                BatchRequest::parse(&body.unwrap_or_default()).map_err(Refusal::malformed)?;
             upload.replace(head, serde_json::to_vec(&batch).map_err(Refusal::malformed)?);
             let uploaded_for = batch.uploaded_for();
             reply = Reply::LfsBatch { base_url, is_upload: uploaded_for.is_some() };
@@ -148,7 +165,8 @@ impl Exchange<'_> {
     /// The token of the user's `gh`, if the request has its stand-in and the user has granted it.
     pub(super) async fn gh_login(&self, head: &Parts) -> Result<Option<Login>, Refusal> {
         let server = &self.origin.server;
-        let is_for_github = self.origin.tls && server.port == 443 && GH_HOSTS.contains(&server.host.as_str());
+        let is_for_github =
+            self.origin.tls && server.port == 443 && GH_HOSTS.contains(&server.host.as_str());
         if !(is_for_github && presents_stand_in(head) && self.gateway.granted().gh) {
             return Ok(None);
         }
@@ -160,7 +178,11 @@ impl Exchange<'_> {
         format!("{}/{}", self.origin.server, request.repository)
     }
 
-    fn git_exchange(&self, GitRequest { repository, service }: &GitRequest, head: &Parts) -> GitExchange {
+    fn git_exchange(
+        &self,
+        GitRequest { repository, service }: &GitRequest,
+        head: &Parts,
+    ) -> GitExchange {
         let request = match service {
             Service::Push => Request::Push(Push { is_gzipped: codings(head).ends_with("gzip") }),
             _ => Request::Fetch(Fetch { continues: *service != Service::Refs }),
@@ -176,14 +198,22 @@ impl Exchange<'_> {
     }
 
     /// Returns whether a permit has matched. A push's body is then the one that was decided.
-    async fn ask_git_checkpoint(&mut self, exchange: GitExchange, head: &mut Parts, upload: &mut Upload) -> Result<bool, Refusal> {
+    async fn ask_git_checkpoint(
+        &mut self,
+        exchange: GitExchange,
+        head: &mut Parts,
+        upload: &mut Upload,
+    ) -> Result<bool, Refusal> {
         let lost = |error: io::Error| {
             Refusal::Unreachable(match error.kind() {
-                io::ErrorKind::NotFound => "a rule on git:push needs the git checkpoint, which only a box has".into(),
+                io::ErrorKind::NotFound => {
+                    "a rule on git:push needs the git checkpoint, which only a box has".into()
+                }
                 _ => format!("the git checkpoint did not answer: {error}"),
             })
         };
-        let mut checkpoint = UnixStream::connect(&self.gateway.git.checkpoint_socket).await.map_err(lost)?;
+        let mut checkpoint =
+            UnixStream::connect(&self.gateway.git.checkpoint_socket).await.map_err(lost)?;
         framed::send(&mut checkpoint, &exchange).await.map_err(lost)?;
         let is_a_push = matches!(exchange.request, Some(Request::Push(_)));
         if is_a_push {
@@ -197,31 +227,42 @@ impl Exchange<'_> {
         }
         let time_limit = if is_a_push { limits::PUSH_CHECK_TIMEOUT } else { 2 * DEADLINE };
         let forward = loop {
-            let received = timeout(time_limit, framed::receive::<GitPassage>(&mut checkpoint)).await;
+            let received =
+                timeout(time_limit, framed::receive::<GitPassage>(&mut checkpoint)).await;
             let received = received.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(lost)?;
             match received.passage.ok_or_else(|| lost(io::ErrorKind::InvalidData.into()))? {
                 Passage::Forward(forward) => break forward,
-                Passage::Refusal(it) => return Err(Refusal::Git { sentence: it.sentence, report: it.report }),
+                Passage::Refusal(it) => {
+                    return Err(Refusal::Git { sentence: it.sentence, report: it.report });
+                }
                 Passage::Waiting(notice) if notice.is_empty() => {}
                 Passage::Waiting(notice) => self.peer.tell(notice).await,
             }
         };
         if is_a_push {
             head.headers.remove(CONTENT_ENCODING);
-            upload.replace_stream(head, DecidedPush { checkpoint, bytes_left: forward.body_bytes }.boxed());
+            upload.replace_stream(
+                head,
+                DecidedPush { checkpoint, bytes_left: forward.body_bytes }.boxed(),
+            );
         }
         Ok(forward.is_permitted)
     }
 
     /// Points the request at `link` and `rest`. The policy is then asked about that place.
     fn redirect(&mut self, head: &mut Parts, link: &Link, rest: &str) -> Result<(), Refusal> {
-        let base = if rest.is_empty() { &link.path_and_query } else { link.path_and_query.trim_end_matches('/') };
+        let base = if rest.is_empty() {
+            &link.path_and_query
+        } else {
+            link.path_and_query.trim_end_matches('/')
+        };
         head.uri = format!("{base}{rest}").try_into().map_err(Refusal::malformed)?;
         head.headers.insert(HOST, link.origin.authority().try_into().map_err(Refusal::malformed)?);
         self.origin = link.origin.clone();
         self.input.host = self.origin.server.host.clone();
         self.input.port = self.origin.server.port.into();
-        self.input.path = bulkhead_canonical::canonical_path(head.uri.path()).map_err(Refusal::malformed)?;
+        self.input.path =
+            bulkhead_canonical::canonical_path(head.uri.path()).map_err(Refusal::malformed)?;
         Ok(())
     }
 
@@ -238,14 +279,16 @@ impl Exchange<'_> {
         head.extensions.clear();
         head.headers.remove(SET_COOKIE);
         if let Reply::LfsObject { base_url, ticket } = &reply
-            && let Some(location) = head.headers.remove(LOCATION).filter(|_| head.status.is_redirection())
+            && let Some(location) =
+                head.headers.remove(LOCATION).filter(|_| head.status.is_redirection())
         {
             let url = self.follow(ticket, location.as_bytes(), base_url).map_err(unusable)?;
             head.headers = HeaderMap::from_iter([(LOCATION, url)]);
             return Ok(Response::from_parts(head, ReplyBody::default()));
         }
         head.headers = scrubber.headers(&head.headers);
-        let is_data = matches!(&reply, Reply::LfsObject { .. }) || headers::media_type(&head.headers).starts_with("application/x-git-");
+        let is_data = matches!(&reply, Reply::LfsObject { .. })
+            || headers::media_type(&head.headers).starts_with("application/x-git-");
         if head.status.is_success() && is_data && !matches!(reply, Reply::LfsBatch { .. }) {
             return Ok(Response::from_parts(head, body));
         }
@@ -255,8 +298,13 @@ impl Exchange<'_> {
         if let Reply::LfsBatch { base_url, is_upload } = &reply
             && head.status.is_success()
         {
-            let whole = Limited::new(body, limits::LFS_BATCH_BYTES).boxed_unsync().collect().await.map_err(unusable)?;
-            let rewritten = tickets.rewrite(&whole.to_bytes(), *is_upload, base_url, (&self.origin, &login));
+            let whole = Limited::new(body, limits::LFS_BATCH_BYTES)
+                .boxed_unsync()
+                .collect()
+                .await
+                .map_err(unusable)?;
+            let rewritten =
+                tickets.rewrite(&whole.to_bytes(), *is_upload, base_url, (&self.origin, &login));
             body = Full::from(rewritten.map_err(unusable)?).map_err(Into::into).boxed_unsync();
         }
         head.headers.remove(CONTENT_LENGTH);
@@ -264,15 +312,26 @@ impl Exchange<'_> {
     }
 
     /// A redirection leads to a signed URL, so it too becomes a ticket. The log-in stays with its own server.
-    fn follow(&self, ticket: &Ticket, location: &[u8], base_url: &str) -> Result<http::HeaderValue, BoxError> {
+    fn follow(
+        &self,
+        ticket: &Ticket,
+        location: &[u8],
+        base_url: &str,
+    ) -> Result<http::HeaderValue, BoxError> {
         let location = str::from_utf8(location)?;
         let link = if location.starts_with('/') {
             Link { origin: self.origin.clone(), path_and_query: location.into() }
         } else {
             Link::parse(location)?
         };
-        let login = if link.origin == self.origin { ticket.login.clone() } else { Login::default() };
-        Ok(self.gateway.git.tickets.issue(base_url, Ticket { method: ticket.method.clone(), link, login })?.try_into()?)
+        let login =
+            if link.origin == self.origin { ticket.login.clone() } else { Login::default() };
+        Ok(self
+            .gateway
+            .git
+            .tickets
+            .issue(base_url, Ticket { method: ticket.method.clone(), link, login })?
+            .try_into()?)
     }
 }
 
@@ -288,7 +347,10 @@ impl Body for DecidedPush {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.is_end_stream() {
             return Poll::Ready(None);
         }

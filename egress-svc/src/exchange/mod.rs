@@ -109,14 +109,17 @@ pub async fn forward(
     let is_plain = !misdirected && !had_dot_segment;
     let mut git_request = if is_plain { exchange.git_request(&head)? } else { None };
     let mut on_behalf = None;
-    if let Some(request) = git_request.take_if(|it| exchange.upgrade.is_none() && exchange.is_the_users(it)) {
+    if let Some(request) =
+        git_request.take_if(|it| exchange.upgrade.is_none() && exchange.is_the_users(it))
+    {
         on_behalf = exchange.take_over_git(&request, &mut head, &mut upload).await?;
     }
     let route = upstreams.admit(&exchange.decider, &exchange.origin).await?;
     if misdirected {
         return Err(exchange.enforce(HardDeny::Authority).await);
     }
-    let mut credential = if on_behalf.is_none() { exchange.credential(&head, &mut upload).await? } else { None };
+    let mut credential =
+        if on_behalf.is_none() { exchange.credential(&head, &mut upload).await? } else { None };
     if had_dot_segment {
         return Err(exchange.refuse_dot_segment(&head, credential.as_ref()).await);
     }
@@ -168,8 +171,14 @@ impl Exchange<'_> {
         match withheld {
             Withheld::Denied(hard_deny) => self.enforce(hard_deny).await,
             Withheld::Unavailable(cause) => {
-                let hard_deny = Floor { gate: "credential".into(), reason: format!("has no credential: {cause}"), before_policy: true };
-                Refusal::Request(self.decider.enforce(Input::Http(self.input.clone()), hard_deny).await)
+                let hard_deny = Floor {
+                    gate: "credential".into(),
+                    reason: format!("has no credential: {cause}"),
+                    before_policy: true,
+                };
+                Refusal::Request(
+                    self.decider.enforce(Input::Http(self.input.clone()), hard_deny).await,
+                )
             }
         }
     }

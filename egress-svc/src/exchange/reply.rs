@@ -62,8 +62,13 @@ impl Exchange<'_> {
         }
         if let Some((client, server)) = sockets {
             websocket::add_upgrade_headers(&mut head.headers);
-            let relay =
-                websocket::relay(client, server, self.meter.clone(), self.scrubbers.pop(), self.token_log.take());
+            let relay = websocket::relay(
+                client,
+                server,
+                self.meter.clone(),
+                self.scrubbers.pop(),
+                self.token_log.take(),
+            );
             let decider = self.decider.clone();
             self.peer.spawn(async move {
                 if let Err(error) = relay.await {

@@ -38,7 +38,8 @@ impl Exchange<'_> {
                 Estimate::of_unread_body(&path, &codings, bytes)
             }
         };
-        let call = Call::new(&self.input.host, &self.input.path, estimate, Arc::clone(&gateway.overruns));
+        let call =
+            Call::new(&self.input.host, &self.input.path, estimate, Arc::clone(&gateway.overruns));
         Ok(call.priced(&gateway.prices, gateway.credentials.covers(&self.origin, &self.input.path)))
     }
 }

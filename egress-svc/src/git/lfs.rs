@@ -92,7 +92,8 @@ impl BatchRequest {
     /// For an upload, the ref that it is made for.
     pub fn uploaded_for(&self) -> Option<String> {
         let name = self.r#ref.as_ref().map_or("HEAD", |it| &it.name);
-        let full_name = if name.starts_with("refs/") { name.into() } else { format!("refs/heads/{name}") };
+        let full_name =
+            if name.starts_with("refs/") { name.into() } else { format!("refs/heads/{name}") };
         (self.operation == "upload").then_some(full_name)
     }
 }
@@ -117,7 +118,8 @@ impl Tickets {
     pub fn find(&self, id: &str, method: &Method) -> Option<Ticket> {
         let tickets = lock(&self.0);
         let (_, issued, ticket) = tickets.iter().rfind(|(own, ..)| own == id)?;
-        (issued.elapsed() < limits::LFS_TICKET_TIME && ticket.method == method).then(|| ticket.clone())
+        (issued.elapsed() < limits::LFS_TICKET_TIME && ticket.method == method)
+            .then(|| ticket.clone())
     }
 
     /// Puts a ticket in the place of each action. `server` has answered, and was sent `login`.
@@ -128,7 +130,8 @@ impl Tickets {
         base_url: &str,
         (server, login): (&Origin, &Login),
     ) -> Result<Vec<u8>, BoxError> {
-        let mut reply: BatchReply = serde_json::from_slice(reply).map_err(|_| "its list of objects is malformed")?;
+        let mut reply: BatchReply =
+            serde_json::from_slice(reply).map_err(|_| "its list of objects is malformed")?;
         for object in &mut reply.objects {
             let needs_login = object.authenticated.replace(true) != Some(true);
             for (name, action) in object.actions.iter_mut().flatten() {
@@ -139,7 +142,8 @@ impl Tickets {
                 };
                 let link = Link::parse(&action.href)?;
                 let mut own = Login::of(action.header.take().unwrap_or_default())?;
-                if needs_login && link.origin == *server && !own.headers.contains_key(AUTHORIZATION) {
+                if needs_login && link.origin == *server && !own.headers.contains_key(AUTHORIZATION)
+                {
                     own.headers.extend(login.headers.clone());
                 }
                 own.secrets.extend(login.secrets.iter().cloned());

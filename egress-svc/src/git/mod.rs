@@ -41,10 +41,14 @@ pub struct Link {
 
 impl Git {
     /// Also returns the LFS server that an SSH remote has named. The launcher bounds the wait.
-    pub async fn read_login(&self, question: &ReadGitLogin) -> Result<(Login, Option<Link>), BoxError> {
+    pub async fn read_login(
+        &self,
+        question: &ReadGitLogin,
+    ) -> Result<(Login, Option<Link>), BoxError> {
         let mut launcher = UnixStream::connect(&self.logins_socket).await?;
         framed::send(&mut launcher, question).await?;
-        let GitLogin { headers, secrets, lfs_url, refused } = framed::receive(&mut launcher).await?;
+        let GitLogin { headers, secrets, lfs_url, refused } =
+            framed::receive(&mut launcher).await?;
         if let Some(cause) = refused {
             return Err(cause.into());
         }
@@ -65,12 +69,16 @@ impl Login {
         headers::strip_hop_by_hop(&mut headers);
         headers.remove(CONTENT_LENGTH);
         headers.remove(HOST);
-        let token = headers.get(http::header::AUTHORIZATION).and_then(|it| it.to_str().ok()?.rsplit(' ').next());
+        let token = headers
+            .get(http::header::AUTHORIZATION)
+            .and_then(|it| it.to_str().ok()?.rsplit(' ').next());
         Ok(Self { secrets: Vec::from_iter(token.map(Into::into)), headers })
     }
 
     pub fn scrubber(&self) -> Scrubber {
-        Scrubber::new(self.secrets.iter().map(String::as_str).filter(|it| it.len() >= MIN_SCRUBBED_BYTES))
+        Scrubber::new(
+            self.secrets.iter().map(String::as_str).filter(|it| it.len() >= MIN_SCRUBBED_BYTES),
+        )
     }
 }
 

@@ -43,8 +43,11 @@ impl GitRequest {
         let query = head.uri.query();
         let is_get = head.method == Method::GET;
         let is_post = head.method == Method::POST && query.is_none();
-        let lists_refs = matches!(query, Some("service=git-upload-pack" | "service=git-receive-pack"));
-        let found = |repository, service| Ok(Some(Self { repository: repository_name(repository).into(), service }));
+        let lists_refs =
+            matches!(query, Some("service=git-upload-pack" | "service=git-receive-pack"));
+        let found = |repository, service| {
+            Ok(Some(Self { repository: repository_name(repository).into(), service }))
+        };
         if let Some(repository) = path.strip_suffix("/git-receive-pack").filter(|_| is_post) {
             return found(repository, Service::Push);
         }
@@ -75,7 +78,8 @@ fn may_be_a_push(head: &Parts) -> bool {
         text.windows(RECEIVE_PACK.len()).any(|it| it.eq_ignore_ascii_case(RECEIVE_PACK.as_bytes()))
     };
     let is_in_the_path = !head.method.is_safe() && has_its_name(head.uri.path().as_bytes());
-    is_in_the_path || head.headers.get_all(CONTENT_TYPE).iter().any(|it| has_its_name(it.as_bytes()))
+    is_in_the_path
+        || head.headers.get_all(CONTENT_TYPE).iter().any(|it| has_its_name(it.as_bytes()))
 }
 
 /// Whether `Authorization` has the stand-in for the user's log-in: as a token, as a user or as a password.
@@ -90,8 +94,13 @@ pub fn presents_stand_in(head: &Parts) -> bool {
 mod tests {
     use super::*;
 
-    fn of(method: &str, url: &str, content_type: &str) -> Result<Option<GitRequest>, DisguisedPush> {
-        let request = http::Request::builder().method(method).uri(url).header(CONTENT_TYPE, content_type);
+    fn of(
+        method: &str,
+        url: &str,
+        content_type: &str,
+    ) -> Result<Option<GitRequest>, DisguisedPush> {
+        let request =
+            http::Request::builder().method(method).uri(url).header(CONTENT_TYPE, content_type);
         GitRequest::of(&request.body(()).unwrap().into_parts().0)
     }
 

@@ -126,8 +126,8 @@ fn only_a_call_that_ran_no_model_is_free() {
 fn a_hosts_bounds_follow_what_it_has_reported() {
     let overruns = Arc::<Overruns>::default();
     let small = estimate(r#"{"max_tokens":50}"#);
-    let [call, other] =
-        ["api.test", "other.test"].map(|host| Call::new(host, "/", small.clone(), Arc::clone(&overruns)));
+    let [call, other] = ["api.test", "other.test"]
+        .map(|host| Call::new(host, "/", small.clone(), Arc::clone(&overruns)));
     assert_eq!(call.bounds().max_input_tokens, WINDOW);
     for (used, bounds) in
         [((7, 9), (small.max_input_tokens, 50)), ((9000, 60), (9000, 60)), ((7, 9), (9000, 60))]
@@ -147,10 +147,18 @@ fn the_model_is_the_paths_or_the_one_that_the_body_names() {
         ("/v1/messages", r#"{"model":"a","Model":"b"}"#, None),
         ("/v1/messages", r#"{"model":"a b"}"#, None),
         ("/v1/messages", r#"{"model":"a""#, None),
-        ("/v1/messages/batches", r#"{"requests":[{"params":{"model":"a"}},{"params":{"model":"a"}}]}"#, Some("a")),
+        (
+            "/v1/messages/batches",
+            r#"{"requests":[{"params":{"model":"a"}},{"params":{"model":"a"}}]}"#,
+            Some("a"),
+        ),
         ("/v1beta/models/a:generateContent", r#"{"model":"b"}"#, Some("a")),
         ("/model/us.a-v1%3A0/converse", "{}", Some("us.a-v1:0")),
     ] {
-        assert_eq!(Estimate::of_body(path, "", body.as_bytes()).model.as_deref(), expected, "{body}");
+        assert_eq!(
+            Estimate::of_body(path, "", body.as_bytes()).model.as_deref(),
+            expected,
+            "{body}"
+        );
     }
 }

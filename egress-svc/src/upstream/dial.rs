@@ -275,7 +275,11 @@ pub async fn admit(
 }
 
 /// Takes decisions that open no socket, and so have no outcome.
-async fn check(decider: &Decider, server: &Server, ips: &[Option<IpAddr>]) -> Result<Permitted, Refusal> {
+async fn check(
+    decider: &Decider,
+    server: &Server,
+    ips: &[Option<IpAddr>],
+) -> Result<Permitted, Refusal> {
     let step = |ip: &Option<IpAddr>| Ask {
         intermediate: true,
         no_outcome: true,

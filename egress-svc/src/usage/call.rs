@@ -70,8 +70,13 @@ impl Call {
     /// A request that `spends_a_secret` and names a model or starts a batch runs one, whatever its path.
     pub fn priced(self, prices: &Prices, spends_a_secret: bool) -> Self {
         let Estimate { model, is_fast, is_deferred, .. } = &self.estimate;
-        let runs_a_model = self.runs_a_model || !self.is_free && spends_a_secret && (model.is_some() || *is_deferred);
-        Self { runs_a_model, rate: model.as_ref().and_then(|model| prices.rate(model, *is_fast)), ..self }
+        let runs_a_model = self.runs_a_model
+            || !self.is_free && spends_a_secret && (model.is_some() || *is_deferred);
+        Self {
+            runs_a_model,
+            rate: model.as_ref().and_then(|model| prices.rate(model, *is_fast)),
+            ..self
+        }
     }
 
     pub fn model(&self) -> Option<&str> {
@@ -88,7 +93,10 @@ impl Call {
         let tokens = self.overruns.raise(&self.host, &self.estimate);
         TokenEstimate {
             cost_micros: self.cost(&self.usage(&Reply::Unseen, 0)),
-            max_cost_micros: self.rate.as_ref().map(|it| it.max_cost(tokens.max_input_tokens, tokens.max_output_tokens)),
+            max_cost_micros: self
+                .rate
+                .as_ref()
+                .map(|it| it.max_cost(tokens.max_input_tokens, tokens.max_output_tokens)),
             runs_a_model: self.runs_a_model,
             is_fast: self.estimate.is_fast,
             ..tokens
@@ -122,7 +130,11 @@ impl Call {
             self.overruns.record(&self.host, estimate, input_tokens, output_tokens);
         }
         let guessed_input = estimate.input_tokens.max(tokens_in(sent_bytes));
-        Usage { input_tokens: counts.input.unwrap_or(guessed_input), output_tokens, cache: counts.cache }
+        Usage {
+            input_tokens: counts.input.unwrap_or(guessed_input),
+            output_tokens,
+            cache: counts.cache,
+        }
     }
 }
 

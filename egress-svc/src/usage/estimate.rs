@@ -136,8 +136,12 @@ impl Estimate {
             settings.is_streamed || STREAMING_PATHS.iter().any(|end| path.ends_with(end));
         let stops = is_streamed && !settings.is_deferred;
         let is_embedding = EMBEDDING_PATHS.iter().any(|end| path.ends_with(end));
-        let in_body = if let [model] = settings.models.as_slice() { Some(model.clone()) } else { None };
-        let is_a_name = |name: &String| (1..=MAX_MODEL_BYTES).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_graphic());
+        let in_body =
+            if let [model] = settings.models.as_slice() { Some(model.clone()) } else { None };
+        let is_a_name = |name: &String| {
+            (1..=MAX_MODEL_BYTES).contains(&name.len())
+                && name.bytes().all(|it| it.is_ascii_graphic())
+        };
         Self {
             model: model_in(path).or(in_body).filter(is_a_name),
             is_fast: settings.is_fast,
@@ -221,7 +225,9 @@ impl RequestSettings {
                     self.models.push((*model).into());
                 }
             }
-            ("servicetier" | "speed", Value::Text(tier)) => self.is_fast |= ["fast", "priority"].contains(&&*tier.to_lowercase()),
+            ("servicetier" | "speed", Value::Text(tier)) => {
+                self.is_fast |= ["fast", "priority"].contains(&&*tier.to_lowercase())
+            }
             ("prompt", Value::Text(_)) => self.prompts += 1,
             _ if OUTPUT_LIMITS.contains(&name) => {
                 // Some servers read 0 or -1 as no limit.

@@ -92,7 +92,8 @@ impl Tally {
             headers.get(format!("x-amzn-bedrock-{name}-token-count"))?.to_str().ok()?.parse().ok()
         };
         let input = sum(["input", "cache-read-input", "cache-write-input"].map(count));
-        let [read, written] = ["cache-read-input", "cache-write-input"].map(|it| count(it).unwrap_or_default());
+        let [read, written] =
+            ["cache-read-input", "cache-write-input"].map(|it| count(it).unwrap_or_default());
         let cache = Cache { read, written, ..Cache::default() };
         self.add(Reported { input, output: count("output"), cache }, true);
     }

@@ -35,7 +35,8 @@ pub(super) struct FollowUps {
     /// Each path with the process to tell if its change stays held.
     reviews: Mutex<Vec<(PathBuf, Option<notice::Process>)>>,
     notices: Mutex<Vec<(notice::Process, String)>>,
-    told: Mutex<HashSet<String>>,
+    /// By sandbox, since an agent that reads a file as it starts shows its model no notice.
+    told: Mutex<HashSet<(u64, String)>>,
 }
 
 impl FollowUps {
@@ -51,7 +52,7 @@ impl FollowUps {
 
     fn tell(&self, process: notice::Process, notice: String) {
         let mut told = lock(&self.told);
-        if told.len() < MAX_NOTICES && told.insert(notice.clone()) {
+        if told.len() < MAX_NOTICES && told.insert((process.sandbox, notice.clone())) {
             lock(&self.notices).push((process, notice));
         }
     }

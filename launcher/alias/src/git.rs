@@ -46,7 +46,9 @@ fn run(socket: &Path, args: &[OsString]) -> Result<ExitCode, GitError> {
         }
         ["credential", "get"] => {
             let question = io::read_to_string(io::stdin())?;
-            let field = |name: &str| question.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+            let field = |name: &str| {
+                question.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default()
+            };
             let url = format!("{}://{}/{}", field("protocol="), field("host="), field("path="));
             ask(Call::Login(url))?.map_or(Ok(ExitCode::SUCCESS), finish)
         }
@@ -87,7 +89,12 @@ fn ssh_call(mut words: &[&str]) -> Option<Ssh> {
             [option, ref rest @ ..] if option.starts_with("-o") => rest,
             [destination, ref command @ ..] if !destination.starts_with('-') => {
                 let protocol = std::env::var("GIT_PROTOCOL").unwrap_or_default();
-                return Some(Ssh { destination: destination.into(), port, command: command.join(" "), protocol });
+                return Some(Ssh {
+                    destination: destination.into(),
+                    port,
+                    command: command.join(" "),
+                    protocol,
+                });
             }
             _ => return None,
         };

@@ -43,8 +43,13 @@ impl Client {
         let agent = match self.0.hosts.iter().find(|host| uri.host() == Some(&host.name)) {
             Some(host) => {
                 let usual_port = if uri.scheme_str() == Some("http") { 80 } else { 443 };
-                let address = SocketAddr::new(host.ip, host.port.or(uri.port_u16()).unwrap_or(usual_port));
-                Agent::with_parts(config.proxy(None).build(), DefaultConnector::default(), Mapped(address))
+                let address =
+                    SocketAddr::new(host.ip, host.port.or(uri.port_u16()).unwrap_or(usual_port));
+                Agent::with_parts(
+                    config.proxy(None).build(),
+                    DefaultConnector::default(),
+                    Mapped(address),
+                )
             }
             None => config.proxy(self.proxy_for(uri)?).build().new_agent(),
         };
@@ -58,9 +63,15 @@ impl Client {
         matcher.intercept(uri).map(|_| Proxy::new(proxy)).transpose()
     }
 
+    #[expect(deprecated, reason = "the gateway has the same provider")]
     fn tls(&self) -> TlsConfig {
-        let extra = self.0.extra_roots_pem.iter().flat_map(|pem| CertificateDer::pem_slice_iter(pem.as_bytes()));
-        let roots = rustls_native_certs::load_native_certs().certs.into_iter().chain(extra.flatten());
+        let extra = self
+            .0
+            .extra_roots_pem
+            .iter()
+            .flat_map(|pem| CertificateDer::pem_slice_iter(pem.as_bytes()));
+        let roots =
+            rustls_native_certs::load_native_certs().certs.into_iter().chain(extra.flatten());
         let roots: Vec<_> = roots.map(|root| Certificate::from_der(&root).to_owned()).collect();
         TlsConfig::builder()
             .root_certs(RootCerts::new_with_certs(&roots))

@@ -29,5 +29,9 @@ pub fn main() -> ExitCode {
         }),
         Wanted::Aws { profile, config, credentials } => aws::keys(profile.as_deref(), &config, &credentials, client),
     };
-    if serde_json::to_writer(io::stdout(), &answer).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if serde_json::to_writer(io::stdout(), &answer).is_ok() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }

@@ -27,8 +27,10 @@ pub(crate) fn take(locks: &[Lock]) -> io::Result<Vec<Held>> {
         let mut held = Vec::new();
         let mut busy = None;
         for lock @ (Lock::File(path) | Lock::Folder(path)) in locks {
-            let taken = if matches!(lock, Lock::File(_)) { lock_file(path) } else { make_folder(path) };
-            let taken = taken.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
+            let taken =
+                if matches!(lock, Lock::File(_)) { lock_file(path) } else { make_folder(path) };
+            let taken =
+                taken.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
             let Some(taken) = taken else {
                 busy = Some(path);
                 break;
@@ -54,7 +56,8 @@ fn lock_file(path: &Path) -> io::Result<Option<Held>> {
 }
 
 fn make_folder(path: &Path) -> io::Result<Option<Held>> {
-    let age = fs::metadata(path).and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+    let age =
+        fs::metadata(path).and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
     if age > Some(ABANDONED_AFTER) {
         drop(fs::remove_dir(path));
     }

@@ -35,13 +35,21 @@ pub(crate) enum LoginError {
 }
 
 /// The access token in the host's store, after a renewal if it needs one.
-pub(crate) fn current(login: &Login, rejected: Option<&str>, client: &Client) -> Result<Fetched, LoginError> {
+pub(crate) fn current(
+    login: &Login,
+    rejected: Option<&str>,
+    client: &Client,
+) -> Result<Fetched, LoginError> {
     let read = || {
         let document = store::read(&login.store);
         let text = text_at(&document, &login.format.access).ok_or(LoginError::LoggedOut)?.into();
-        Ok((Fetched { text, expires: login.format.expiry(&document), ..Fetched::default() }, document))
+        Ok((
+            Fetched { text, expires: login.format.expiry(&document), ..Fetched::default() },
+            document,
+        ))
     };
-    let is_fresh = |token: &Fetched| rejected != Some(&token.text) && !is_about_to_expire(token.expires);
+    let is_fresh =
+        |token: &Fetched| rejected != Some(&token.text) && !is_about_to_expire(token.expires);
     // A store that cannot be read may be one that its agent is writing, under the lock.
     if let Ok((token, _)) = read()
         && is_fresh(&token)
@@ -53,20 +61,27 @@ pub(crate) fn current(login: &Login, rejected: Option<&str>, client: &Client) ->
     if is_fresh(&old) {
         return Ok(old);
     }
-    let renewed = locks.map_err(LoginError::NotTried).and_then(|_held| renew(login, &document, client));
+    let renewed =
+        locks.map_err(LoginError::NotTried).and_then(|_held| renew(login, &document, client));
     // After a failure too: an agent that takes no lock may have been first, and the old token may have a minute left.
     let (token, _) = read()?;
-    let still_works = rejected != Some(&token.text) && token.expires.is_none_or(|time| time > SystemTime::now());
+    let still_works =
+        rejected != Some(&token.text) && token.expires.is_none_or(|time| time > SystemTime::now());
     match renewed {
         Err(error) if !still_works => Err(error),
         _ => Ok(token),
     }
 }
 
-fn renew(Login { store, format, .. }: &Login, old: &Value, client: &Client) -> Result<(), LoginError> {
+fn renew(
+    Login { store, format, .. }: &Login,
+    old: &Value,
+    client: &Client,
+) -> Result<(), LoginError> {
     let refresh_token = text_at(old, &format.refresh).ok_or(LoginError::LoggedOut)?;
     let writer = Writer::prepare(store, old).map_err(LoginError::NotTried)?;
-    let sent = request(format, old, refresh_token).map_err(Into::into).and_then(|it| client.send(it));
+    let sent =
+        request(format, old, refresh_token).map_err(Into::into).and_then(|it| client.send(it));
     let reply = sent.map_err(LoginError::Unreachable)?;
     let granted: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
     if !reply.status().is_success() || text_at(&granted, "/access_token").is_none() {
@@ -81,14 +96,23 @@ fn renew(Login { store, format, .. }: &Login, old: &Value, client: &Client) -> R
     writer.write(&document).map_err(LoginError::NotStored)
 }
 
-fn request(format: &LoginFormat, store: &Value, refresh_token: &str) -> http::Result<Request<Vec<u8>>> {
-    let mut fields = BTreeMap::from([("grant_type", "refresh_token"), ("refresh_token", refresh_token)]);
+fn request(
+    format: &LoginFormat,
+    store: &Value,
+    refresh_token: &str,
+) -> http::Result<Request<Vec<u8>>> {
+    let mut fields =
+        BTreeMap::from([("grant_type", "refresh_token"), ("refresh_token", refresh_token)]);
     for (name, value) in &format.parameters {
-        let value = if value.starts_with('/') { text_at(store, value) } else { Some(value.as_str()) };
+        let value =
+            if value.starts_with('/') { text_at(store, value) } else { Some(value.as_str()) };
         fields.extend(value.map(|value| (name.as_str(), value)));
     }
     let (media_type, body) = if format.takes_a_form {
-        ("application/x-www-form-urlencoded", form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish())
+        (
+            "application/x-www-form-urlencoded",
+            form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish(),
+        )
     } else {
         ("application/json", Value::from_iter(fields).to_string())
     };
@@ -98,8 +122,12 @@ fn request(format: &LoginFormat, store: &Value, refresh_token: &str) -> http::Re
 /// A token that the server has not replaced stays.
 fn put_tokens(format: &LoginFormat, granted: &Value, document: &mut Value) {
     let now = SystemTime::now();
-    let seconds = granted.get("expires_in").and_then(Value::as_u64).unwrap_or(USUAL_LIFETIME_SECONDS);
-    let expires = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().saturating_add(Duration::from_secs(seconds));
+    let seconds =
+        granted.get("expires_in").and_then(Value::as_u64).unwrap_or(USUAL_LIFETIME_SECONDS);
+    let expires = now
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .saturating_add(Duration::from_secs(seconds));
     let token = |pointer| text_at(granted, pointer).map(Value::from);
     let values = [
         (Some(&format.access), token("/access_token")),
@@ -109,7 +137,10 @@ fn put_tokens(format: &LoginFormat, granted: &Value, document: &mut Value) {
         (format.renewed.as_ref(), Some(humantime::format_rfc3339_millis(now).to_string().into())),
     ];
     for (pointer, value) in values {
-        let Some(((above, key), value)) = pointer.and_then(|it| it.rsplit_once('/')).zip(value) else { continue };
+        let Some(((above, key), value)) = pointer.and_then(|it| it.rsplit_once('/')).zip(value)
+        else {
+            continue;
+        };
         if let Some(entry) = document.pointer_mut(above).and_then(Value::as_object_mut) {
             entry.insert(key.into(), value);
         }

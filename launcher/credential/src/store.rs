@@ -28,12 +28,14 @@ pub(crate) enum Writer<'a> {
 pub(crate) fn read(store: &Store) -> Value {
     let bytes = match store {
         Store::File(path) => fs::read(path),
-        Store::Keychain { service, account } => {
-            Command::new(SECURITY).args(Store::find_in_keychain(service, account)).output().map(|it| it.stdout)
-        }
+        Store::Keychain { service, account } => Command::new(SECURITY)
+            .args(Store::find_in_keychain(service, account))
+            .output()
+            .map(|it| it.stdout),
     };
     let bytes = bytes.unwrap_or_default();
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)).unwrap_or_default()
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+        .unwrap_or_default()
 }
 
 impl<'a> Writer<'a> {
@@ -48,8 +50,11 @@ impl<'a> Writer<'a> {
                 Ok(Self::File { staged, path })
             }
             Store::Keychain { service, account } => {
-                if keychain_line(service, account, old).len() + 2 * SPARE_BYTES > MAX_KEYCHAIN_LINE {
-                    return Err(io::Error::other("its keychain item is too large to be written safely"));
+                if keychain_line(service, account, old).len() + 2 * SPARE_BYTES > MAX_KEYCHAIN_LINE
+                {
+                    return Err(io::Error::other(
+                        "its keychain item is too large to be written safely",
+                    ));
                 }
                 Ok(Self::Keychain { service, account })
             }
@@ -68,16 +73,27 @@ impl<'a> Writer<'a> {
                 File::open(path.parent().unwrap_or(&path))?.sync_all()
             }
             Self::Keychain { service, account } => {
-                let mut security = Command::new(SECURITY).arg("-i").stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
+                let mut security = Command::new(SECURITY)
+                    .arg("-i")
+                    .stdin(Stdio::piped())
+                    .stdout(Stdio::null())
+                    .spawn()?;
                 if let Some(mut input) = security.stdin.take() {
                     input.write_all(keychain_line(service, account, new).as_bytes())?;
                 }
-                if security.wait()?.success() { Ok(()) } else { Err(io::Error::other("`security` has failed")) }
+                if security.wait()?.success() {
+                    Ok(())
+                } else {
+                    Err(io::Error::other("`security` has failed"))
+                }
             }
         }
     }
 }
 
 fn keychain_line(service: &str, account: &str, document: &Value) -> String {
-    format!("add-generic-password -U -s {service:?} -a {account:?} -X {}\n", hex(document.to_string()))
+    format!(
+        "add-generic-password -U -s {service:?} -a {account:?} -X {}\n",
+        hex(document.to_string())
+    )
 }

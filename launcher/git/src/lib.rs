@@ -18,8 +18,8 @@ use bulkhead_config::{Config, HostEnv};
 use bulkhead_preset::{GitSetting, TrustedPaths};
 use bulkhead_review::Reviewer;
 
-use logins::Logins;
 use bulkhead_preset::programs::Programs;
+use logins::Logins;
 use remotes::Remotes;
 use settings::Settings;
 
@@ -77,7 +77,9 @@ impl<'a> GitAccess<'a> {
             ("credential.usehttppath", "true".into()),
         ];
         let own = own.into_iter().map(|(key, value)| (key.into(), value));
-        own.chain(self.remotes.rewrites.clone()).chain(signing::settings_for_the_box(&self.settings, alias)).collect()
+        own.chain(self.remotes.rewrites.clone())
+            .chain(signing::settings_for_the_box(&self.settings, alias))
+            .collect()
     }
 
     /// The user's remotes, then the granted ones.

@@ -27,14 +27,19 @@ pub(crate) struct Logins(Mutex<HashMap<Purpose, (Instant, GitLogin)>>);
 type Purpose = (String, Option<String>);
 
 impl GitAccess<'_> {
-    pub(crate) fn login(&self, call: &ReadGitLogin, caller: &Channel) -> Result<GitLogin, AccessError> {
+    pub(crate) fn login(
+        &self,
+        call: &ReadGitLogin,
+        caller: &Channel,
+    ) -> Result<GitLogin, AccessError> {
         let urls = self.urls();
         let urls = urls.iter().filter(|url| url.https_key() == call.remote);
         let url = urls.min_by_key(|url| url.is_ssh);
         if url.is_none() && !(call.remote.is_empty() && (self.granted)().gh) {
             return Err(AccessError::NotGranted);
         }
-        let lfs_operation = call.lfs_operation.as_deref().filter(|_| url.is_some_and(|it| it.is_ssh));
+        let lfs_operation =
+            call.lfs_operation.as_deref().filter(|_| url.is_some_and(|it| it.is_ssh));
         let key = (call.remote.clone(), lfs_operation.map(String::from));
         let mut kept = lock(&self.logins.0);
         kept.retain(|_, (read, _)| read.elapsed() < KEPT_FOR);
@@ -59,22 +64,35 @@ impl GitAccess<'_> {
         let mut git = self.programs.command("git")?;
         git.args(["credential", "fill"]).env("GIT_CONFIG_COUNT", settings.len().to_string());
         for (number, (key, value)) in settings.iter().enumerate() {
-            git.env(format!("GIT_CONFIG_KEY_{number}"), key).env(format!("GIT_CONFIG_VALUE_{number}"), value);
+            git.env(format!("GIT_CONFIG_KEY_{number}"), key)
+                .env(format!("GIT_CONFIG_VALUE_{number}"), value);
         }
-        git.envs([("GIT_CONFIG_GLOBAL", "/dev/null"), ("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_TERMINAL_PROMPT", "0")]);
+        git.envs([
+            ("GIT_CONFIG_GLOBAL", "/dev/null"),
+            ("GIT_CONFIG_NOSYSTEM", "1"),
+            ("GIT_TERMINAL_PROMPT", "0"),
+        ]);
         let (user, address) = match &url.user {
-            _ if url.is_ssh => (String::new(), format!("{}/{}", url.host, url.path.trim_start_matches('/'))),
+            _ if url.is_ssh => {
+                (String::new(), format!("{}/{}", url.host, url.path.trim_start_matches('/')))
+            }
             user => {
                 let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
                 (user, url.to_string().trim_start_matches("https://").into())
             }
         };
         let question = format!("url=https://{user}{address}\n\n");
-        let filled = self.programs.run(&mut git, &self.helpers_name(), question.as_bytes(), Some(caller))?;
+        let filled = self.programs.run(
+            &mut git,
+            &self.helpers_name(&url.host),
+            question.as_bytes(),
+            Some(caller),
+        )?;
         let field = |name: &str| filled.stdout.lines().find_map(|line| line.strip_prefix(name));
         // A token may stand alone in a URL.
         let lone_user = user.strip_suffix('@').map(|user| (user, ""));
-        let Some((user, password)) = field("username=").zip(field("password=")).or(lone_user) else {
+        let Some((user, password)) = field("username=").zip(field("password=")).or(lone_user)
+        else {
             return Ok(GitLogin::default());
         };
         let encoded = STANDARD.encode(format!("{user}:{password}"));
@@ -87,18 +105,35 @@ impl GitAccess<'_> {
     }
 
     /// Has only the first word of each helper, since the rest may be a token.
-    fn helpers_name(&self) -> String {
-        let helpers = self.settings.own.iter().filter(|it| it.key.starts_with("credential.") && it.key.ends_with(".helper"));
-        let names = helpers.filter_map(|it| it.value.trim_start_matches(['!', ' ']).split([' ', '=', '(']).next());
+    fn helpers_name(&self, host: &str) -> String {
+        let is_for_the_host =
+            |scope: &str| scope.is_empty() || scope.contains(host) || scope.contains('*');
+        let is_a_helper = |key: &str| {
+            key.strip_prefix("credential.")
+                .and_then(|it| it.strip_suffix("helper"))
+                .is_some_and(is_for_the_host)
+        };
+        let helpers = self.settings.own.iter().filter(|it| is_a_helper(&it.key));
+        let names = helpers
+            .filter_map(|it| it.value.trim_start_matches(['!', ' ']).split([' ', '=', '(']).next());
         let mut names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
         names.dedup();
-        if names.is_empty() { "git's credential prompt or gh".into() } else { format!("git's credential helper `{}`", names.join("` or `")) }
+        if names.is_empty() {
+            "git's credential prompt or gh".into()
+        } else {
+            format!("git's credential helper `{}`", names.join("` or `"))
+        }
     }
 
     fn ask_gh(&self, caller: &Channel) -> Result<GitLogin, AccessError> {
         let name = "`gh auth token`";
         let mut gh = self.programs.command("gh")?;
-        let output = self.programs.run(gh.args(["auth", "token", "--hostname", "github.com"]), name, b"", Some(caller))?;
+        let output = self.programs.run(
+            gh.args(["auth", "token", "--hostname", "github.com"]),
+            name,
+            b"",
+            Some(caller),
+        )?;
         let token = output.stdout.trim();
         if output.status != 0 || token.is_empty() {
             return Err(AccessError::Failed(name.into(), "the user can run `gh auth login`"));

@@ -26,7 +26,12 @@ pub(crate) struct Remotes {
 }
 
 impl Remotes {
-    pub fn find(config: &Config, host_env: &HostEnv, settings: &Settings, reviewer: &Reviewer) -> Self {
+    pub fn find(
+        config: &Config,
+        host_env: &HostEnv,
+        settings: &Settings,
+        reviewer: &Reviewer,
+    ) -> Self {
         let box_urls = BoxUrls::new(host_env);
         let mut remotes = Self::default();
         for setting in settings.own.iter().chain(&settings.local) {
@@ -38,7 +43,9 @@ impl Remotes {
         // Each submodule comes after the repository that holds it.
         for repository in main.iter().cloned().chain(main.iter().flat_map(Repository::submodules)) {
             let above = remotes.urls.clone();
-            for url in submodule_urls(&repository.top, config, host_env, reviewer).unwrap_or_default() {
+            for url in
+                submodule_urls(&repository.top, config, host_env, reviewer).unwrap_or_default()
+            {
                 if url.starts_with("./") || url.starts_with("../") {
                     remotes.urls.extend(above.iter().filter_map(|it| it.join(&url)));
                 } else {
@@ -56,7 +63,8 @@ impl Remotes {
         for kind in ["insteadof", "pushinsteadof"] {
             let Some(text) = settings.rewrite(written, kind) else { continue };
             // The box sees a URL's password masked, so such a rewrite could not match.
-            let has_no_password = GitUrl::parse(written).is_none_or(|it| it.is_ssh || it.user.is_none());
+            let has_no_password =
+                GitUrl::parse(written).is_none_or(|it| it.is_ssh || it.user.is_none());
             if let Some(url) = GitUrl::parse(&text).filter(|_| has_no_password) {
                 self.rewrites.push((format!("url.{url}.{kind}"), written.into()));
             }
@@ -72,13 +80,19 @@ impl Remotes {
 /// Whether the config has its own way to this remote, as a tunnel or as a credential. That way is then the only one.
 pub(crate) fn is_in_the_config(url: &GitUrl, config: &Config) -> bool {
     let covers = |entry: &String, port: u16, path: &str| {
-        entry.parse::<Destination>().is_ok_and(|it| it.matches(&url.host, url.port.unwrap_or(port), path))
+        entry
+            .parse::<Destination>()
+            .is_ok_and(|it| it.matches(&url.host, url.port.unwrap_or(port), path))
     };
     if url.is_ssh {
         return config.network.tunnels.iter().any(|(entry, _)| covers(entry, SSH_PORT, "/"));
     }
     let path = format!("{}/info/refs", url.path.trim_end_matches('/'));
-    config.routes.iter().flat_map(|route| &route.destinations).any(|entry| covers(entry, HTTPS_PORT, &path))
+    config
+        .routes
+        .iter()
+        .flat_map(|route| &route.destinations)
+        .any(|entry| covers(entry, HTTPS_PORT, &path))
 }
 
 fn names_a_remote(key: &str) -> bool {
@@ -86,7 +100,12 @@ fn names_a_remote(key: &str) -> bool {
         || key.starts_with("submodule.") && key.ends_with(".url")
 }
 
-fn submodule_urls(top: &Path, config: &Config, host_env: &HostEnv, reviewer: &Reviewer) -> Option<Vec<String>> {
+fn submodule_urls(
+    top: &Path,
+    config: &Config,
+    host_env: &HostEnv,
+    reviewer: &Reviewer,
+) -> Option<Vec<String>> {
     let path = top.join(".gitmodules");
     path.symlink_metadata().ok().filter(|it| it.is_file())?;
     let mut text = Vec::new();

@@ -15,8 +15,8 @@ use bulkhead_proto::{Channel, ChannelError};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::GitAccess;
-use bulkhead_preset::programs::AccessError;
 use crate::remotes::is_in_the_config;
+use bulkhead_preset::programs::AccessError;
 
 /// A further call is closed unanswered.
 const MAX_CALLS: usize = 128;
@@ -46,7 +46,11 @@ impl GitAccess<'_> {
                     let caller = Channel::from(caller);
                     caller.set_receive_timeout(Some(MESSAGE_TIMEOUT))?;
                     caller.set_send_timeout(Some(MESSAGE_TIMEOUT))?;
-                    let answered = if has_a_call { self.answer_call(&caller) } else { self.answer_gateway(&caller) };
+                    let answered = if has_a_call {
+                        self.answer_call(&caller)
+                    } else {
+                        self.answer_gateway(&caller)
+                    };
                     drop(counted);
                     answered
                 };
@@ -58,7 +62,10 @@ impl GitAccess<'_> {
 
     fn answer_gateway(&self, gateway: &Channel) -> Result<(), ChannelError> {
         let login = self.login(&gateway.receive()?, gateway);
-        gateway.send(&login.unwrap_or_else(|error| GitLogin { refused: Some(error.to_string()), ..GitLogin::default() }))
+        gateway.send(&login.unwrap_or_else(|error| GitLogin {
+            refused: Some(error.to_string()),
+            ..GitLogin::default()
+        }))
     }
 
     fn answer_call(&self, caller: &Channel) -> Result<(), ChannelError> {
@@ -79,12 +86,22 @@ impl GitAccess<'_> {
     }
 
     fn find_remote(&self, text: &str, caller: &Channel) -> Result<GitAccessReply, AccessError> {
-        let declined = |reply| Ok(GitAccessReply { result: Some(GitReply { is_declined: true, ..reply }), remote: None });
-        let Some(wanted) = GitUrl::parse(text).filter(|url| !is_in_the_config(url, self.config)) else {
+        let declined = |reply| {
+            Ok(GitAccessReply {
+                result: Some(GitReply { is_declined: true, ..reply }),
+                remote: None,
+            })
+        };
+        let Some(wanted) = GitUrl::parse(text).filter(|url| !is_in_the_config(url, self.config))
+        else {
             return declined(GitReply::default());
         };
         let key = wanted.https_key();
-        let found = if wanted.is_ssh { self.ssh_remote(&wanted) } else { self.urls().into_iter().find(|it| it.https_key() == key) };
+        let found = if wanted.is_ssh {
+            self.ssh_remote(&wanted)
+        } else {
+            self.urls().into_iter().find(|it| it.https_key() == key)
+        };
         let Some(url) = found else {
             let shown = wanted.to_string();
             let word = shlex::try_quote(&shown).unwrap_or_default();
@@ -94,24 +111,39 @@ impl GitAccess<'_> {
             )));
         };
         let server = wanted.is_ssh.then(|| self.ssh_server(&url, caller)).transpose()?;
-        if !wanted.is_ssh && self.login(&ReadGitLogin { remote: key, lfs_operation: None }, caller)?.headers.is_empty() {
+        if !wanted.is_ssh
+            && self
+                .login(&ReadGitLogin { remote: key, lfs_operation: None }, caller)?
+                .headers
+                .is_empty()
+        {
             return declined(GitReply::notice(format_args!(
                 "the user's git has no log-in for {wanted}. The user can store one with a credential helper, outside the box."
             )));
         }
-        Ok(GitAccessReply { remote: Some(Remote { host: url.host, repository: url.repository, server }), result: None })
+        Ok(GitAccessReply {
+            remote: Some(Remote { host: url.host, repository: url.repository, server }),
+            result: None,
+        })
     }
 
     /// From the first of the project's repositories that has any.
     fn commits(&self, Commits { tips, known }: &Commits) -> Option<File> {
-        let is_an_id = |id: &String| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_an_id =
+            |id: &String| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
         if !tips.iter().chain([known]).all(is_an_id) {
             return None;
         }
         let git = bulkhead_preset::git_program(self.config, self.programs.trusted_paths.host_env)?;
-        let main = Repository { timeout: self.programs.timeout, ..Repository::around(&self.config.workspace)? };
+        let main = Repository {
+            timeout: self.programs.timeout,
+            ..Repository::around(&self.config.workspace)?
+        };
         let submodules = main.submodules();
-        let mut batches = [main].into_iter().chain(submodules).filter_map(|it| it.commits(&git, tips, known).ok());
+        let mut batches = [main]
+            .into_iter()
+            .chain(submodules)
+            .filter_map(|it| it.commits(&git, tips, known).ok());
         batches.find(|file| file.metadata().is_ok_and(|it| it.len() > 0))
     }
 }

@@ -34,6 +34,11 @@ impl Settings {
             let base = it.key.strip_prefix("url.")?.strip_suffix(kind)?.strip_suffix('.')?;
             Some((it.value.len(), format!("{base}{}", url.strip_prefix(&it.value)?)))
         };
-        self.own.iter().rev().filter_map(rewritten).max_by_key(|(length, _)| *length).map(|(_, url)| url)
+        self.own
+            .iter()
+            .rev()
+            .filter_map(rewritten)
+            .max_by_key(|(length, _)| *length)
+            .map(|(_, url)| url)
     }
 }

@@ -39,19 +39,33 @@ impl GitAccess<'_> {
     }
 
     /// Where the user's ssh config leads for this remote.
-    pub(crate) fn ssh_server(&self, url: &GitUrl, caller: &Channel) -> Result<ConnectInput, AccessError> {
-        let output = self.programs.run(&mut self.ssh(url, &["-G".into()])?, NAME, b"", Some(caller))?;
+    pub(crate) fn ssh_server(
+        &self,
+        url: &GitUrl,
+        caller: &Channel,
+    ) -> Result<ConnectInput, AccessError> {
+        let output =
+            self.programs.run(&mut self.ssh(url, &["-G".into()])?, NAME, b"", Some(caller))?;
         let setting = |name: &str| output.stdout.lines().find_map(|line| line.strip_prefix(name));
         let host = setting("hostname ").and_then(|name| canonical_host(name).ok());
         let port = setting("port ").and_then(|port| port.parse().ok());
-        let (host, port) = host.zip(port).ok_or(AccessError::Failed("`ssh -G`".into(), "it must be OpenSSH, with a valid config"))?;
+        let (host, port) = host.zip(port).ok_or(AccessError::Failed(
+            "`ssh -G`".into(),
+            "it must be OpenSSH, with a valid config",
+        ))?;
         Ok(ConnectInput { host, port, ip: None })
     }
 
     /// Sends the caller a socket for ssh's streams, and returns once ssh has ended.
-    pub(crate) fn run_ssh(&self, call: &StartSsh, caller: &Channel) -> Result<GitReply, AccessError> {
+    pub(crate) fn run_ssh(
+        &self,
+        call: &StartSsh,
+        caller: &Channel,
+    ) -> Result<GitReply, AccessError> {
         let url = GitUrl::parse(&call.url).and_then(|url| self.ssh_remote(&url));
-        let url = url.filter(|_| SERVICES.contains(&call.service.as_str())).ok_or(AccessError::NotGranted)?;
+        let url = url
+            .filter(|_| SERVICES.contains(&call.service.as_str()))
+            .ok_or(AccessError::NotGranted)?;
         let mut ssh = self.connecting_ssh(&url, &call.service, "", caller)?;
         if call.protocol == "version=2" {
             ssh.env("GIT_PROTOCOL", &call.protocol);
@@ -61,14 +75,21 @@ impl GitAccess<'_> {
         let running = Running::start(&mut ssh, NAME, far_end.try_clone()?.into(), far_end.into())?;
         // Each holds an end of the socket, and would keep the other side from seeing it close.
         drop(ssh);
-        caller.send_with(&GitAccessReply::default(), &[near_end.as_fd()]).map_err(std::io::Error::other)?;
+        caller
+            .send_with(&GitAccessReply::default(), &[near_end.as_fd()])
+            .map_err(std::io::Error::other)?;
         drop(near_end);
         let (status, message) = running.wait(Some(caller), None)?.unwrap_or((1, String::new()));
         Ok(GitReply { status: Some(status), message, ..GitReply::default() })
     }
 
     /// Asks an SSH remote where its LFS server is, and for a token. A remote that cannot say has it at the usual place.
-    pub(crate) fn lfs_login(&self, url: &GitUrl, operation: &str, caller: &Channel) -> Result<GitLogin, AccessError> {
+    pub(crate) fn lfs_login(
+        &self,
+        url: &GitUrl,
+        operation: &str,
+        caller: &Channel,
+    ) -> Result<GitLogin, AccessError> {
         #[derive(Deserialize)]
         struct Answer {
             href: String,
@@ -81,11 +102,18 @@ impl GitAccess<'_> {
         let Ok(Answer { href, header }) = serde_json::from_str(&output.stdout) else {
             return Ok(GitLogin::default());
         };
-        let secrets = header.values().filter_map(|value| value.rsplit(' ').next()).map(Into::into).collect();
+        let secrets =
+            header.values().filter_map(|value| value.rsplit(' ').next()).map(Into::into).collect();
         Ok(GitLogin { headers: header, secrets, lfs_url: Some(href), refused: None })
     }
 
-    fn connecting_ssh(&self, url: &GitUrl, service: &str, rest: &str, caller: &Channel) -> Result<Command, AccessError> {
+    fn connecting_ssh(
+        &self,
+        url: &GitUrl,
+        service: &str,
+        rest: &str,
+        caller: &Channel,
+    ) -> Result<Command, AccessError> {
         let mut options: Vec<_> = OPTIONS.map(|option| format!("-o{option}")).into();
         let hosts = &self.config.network.hosts;
         if !hosts.is_empty() {
@@ -93,20 +121,27 @@ impl GitAccess<'_> {
             if let Some(mapped) = hosts.iter().find(|it| it.name == host) {
                 // The host's key is still that of its name, as `known_hosts` writes it.
                 let known_as = if port == 22 { host } else { format!("[{host}]:{port}") };
-                options.extend([format!("-oHostName={}", mapped.ip), format!("-oHostKeyAlias={known_as}")]);
+                options.extend([
+                    format!("-oHostName={}", mapped.ip),
+                    format!("-oHostKeyAlias={known_as}"),
+                ]);
                 options.extend(mapped.port.map(|port| format!("-oPort={port}")));
             }
         }
         let mut ssh = self.ssh(url, &options)?;
         // A git server takes only this way of quoting.
-        ssh.arg(format!("{service} '{}'{rest}", url.path.replace('\'', r"'\''").replace('!', r"'\!'")));
+        ssh.arg(format!(
+            "{service} '{}'{rest}",
+            url.path.replace('\'', r"'\''").replace('!', r"'\!'")
+        ));
         Ok(ssh)
     }
 
     /// The command that the user's git would run, up to the destination. Of two values for an option, ssh takes the first.
     fn ssh(&self, url: &GitUrl, options: &[String]) -> Result<Command, AccessError> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let line = variable("GIT_SSH_COMMAND").or(self.settings.own("core.sshcommand").map(Into::into));
+        let line =
+            variable("GIT_SSH_COMMAND").or(self.settings.own("core.sshcommand").map(Into::into));
         let mut ssh = match line {
             Some(line) => {
                 let mut shell = self.programs.command("/bin/sh")?;
@@ -116,7 +151,9 @@ impl GitAccess<'_> {
             None => self.programs.command(variable("GIT_SSH").as_deref().unwrap_or(NAME))?,
         };
         let user = url.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
-        ssh.args(options).args(url.port.map(|port| format!("-oPort={port}"))).arg(format!("{user}{}", url.host));
+        ssh.args(options)
+            .args(url.port.map(|port| format!("-oPort={port}")))
+            .arg(format!("{user}{}", url.host));
         Ok(ssh)
     }
 }

@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 /// Each period, with its window in a rule.
-const PERIODS: [(&str, &str); 4] = [("hour", "1h"), ("day", "24h"), ("week", "7d"), ("month", "30d")];
+const PERIODS: [(&str, &str); 4] =
+    [("hour", "1h"), ("day", "24h"), ("week", "7d"), ("month", "30d")];
 const MAX_DOLLARS: f64 = 1e9;
 
 #[derive(Debug, Clone)]
@@ -19,11 +20,14 @@ impl FromStr for Budget {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
             let (amount, period) = text.trim_start_matches('$').split_once('/')?;
-            let dollars = amount.trim().parse().ok().filter(|it| (1e-6..=MAX_DOLLARS).contains(it))?;
+            let dollars =
+                amount.trim().parse().ok().filter(|it| (1e-6..=MAX_DOLLARS).contains(it))?;
             let (period, window) = PERIODS.into_iter().find(|(name, _)| *name == period.trim())?;
             Some(Self { dollars, period, window })
         };
-        parse().ok_or("write dollars for an hour, a day, a week or a month, in single quotes, as in '$5/day'")
+        parse().ok_or(
+            "write dollars for an hour, a day, a week or a month, in single quotes, as in '$5/day'",
+        )
     }
 }
 

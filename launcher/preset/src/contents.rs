@@ -83,7 +83,12 @@ impl Entry {
 
 impl Contents {
     /// `variables` is the environment that the agent will have.
-    pub fn put(&self, places: &Places<'_>, variables: &BTreeMap<String, String>, is_alone: bool) -> io::Result<()> {
+    pub fn put(
+        &self,
+        places: &Places<'_>,
+        variables: &BTreeMap<String, String>,
+        is_alone: bool,
+    ) -> io::Result<()> {
         let copied = places.stamps.read(COPIED);
         if copied.is_none() {
             self.login_files.iter().try_for_each(|name| places.write(name, None))?;
@@ -100,9 +105,13 @@ impl Contents {
             folder.link(name, target)?;
         }
 
-        let copied: Vec<String> = serde_json::from_str(&copied.unwrap_or_default()).unwrap_or_default();
+        let copied: Vec<String> =
+            serde_json::from_str(&copied.unwrap_or_default()).unwrap_or_default();
         for name in copied.iter().chain(&self.usual_copies).chain(self.copies.keys()) {
-            let text = self.copies.get(name).map(|text| self.substitutions.apply(text, |it| variables.get(it).cloned()));
+            let text = self
+                .copies
+                .get(name)
+                .map(|text| self.substitutions.apply(text, |it| variables.get(it).cloned()));
             let text = text.as_deref();
             places.import(&name.replace('/', "%2F"), name, text, || places.write(name, text))?;
         }
@@ -110,8 +119,14 @@ impl Contents {
 
         self.extracts.iter().try_for_each(|entry| places.import_entry(entry))?;
         // Another run may be using a stand-in that this one has no use for.
-        for Entry { file, keys, value } in self.substitutions.stand_ins.iter().filter(|it| is_alone || it.value.is_some()) {
-            let entry = Entry { file: file.clone(), keys: keys.clone(), value: value.as_ref().and_then(|it| expand(it, variables)) };
+        for Entry { file, keys, value } in
+            self.substitutions.stand_ins.iter().filter(|it| is_alone || it.value.is_some())
+        {
+            let entry = Entry {
+                file: file.clone(),
+                keys: keys.clone(),
+                value: value.as_ref().and_then(|it| expand(it, variables)),
+            };
             if entry.value.is_some() {
                 // It is written at every start, since an agent that takes itself for logged out erases it.
                 places.stamps.remove(&entry.stamp_name())?;
@@ -130,7 +145,8 @@ impl Contents {
 impl Places<'_> {
     /// Returns the folder that holds the file, and the file's name in it.
     fn open<'n>(&self, name: &'n str) -> io::Result<(Folder, &'n str)> {
-        let (top, path) = name.strip_prefix("~/").map_or((self.agent, name), |path| (self.home, path));
+        let (top, path) =
+            name.strip_prefix("~/").map_or((self.agent, name), |path| (self.home, path));
         let (above, last) = path.rsplit_once('/').unwrap_or(("", path));
         Ok((top.enter(Path::new(above))?, last))
     }
@@ -148,7 +164,10 @@ impl Places<'_> {
 
     /// A file that is left with no entry is removed.
     fn update(&self, name: &str, change: impl FnOnce(&mut Value)) -> io::Result<()> {
-        let old = self.read(name).and_then(|text| parse_settings(name.as_ref(), &text)).unwrap_or_default();
+        let old = self
+            .read(name)
+            .and_then(|text| parse_settings(name.as_ref(), &text))
+            .unwrap_or_default();
         let mut whole = old.clone();
         change(&mut whole);
         if whole == old {
@@ -159,7 +178,13 @@ impl Places<'_> {
 
     /// Calls `put` if `text` is not what the file last took. What the operator no longer has is taken away again, since
     /// it may have been a secret.
-    fn import(&self, stamp: &str, file: &str, text: Option<&str>, put: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    fn import(
+        &self,
+        stamp: &str,
+        file: &str,
+        text: Option<&str>,
+        put: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
         let wanted = text.map(stamp_of);
         if self.stamps.read(stamp) == wanted && (text.is_none() || self.read(file).is_some()) {
             return Ok(());
@@ -173,7 +198,9 @@ impl Places<'_> {
 
     fn import_entry(&self, entry: &Entry) -> io::Result<()> {
         let text = entry.value.as_ref().map(Value::to_string);
-        self.import(&entry.stamp_name(), &entry.file, text.as_deref(), || self.update(&entry.file, |whole| entry.apply(whole)))
+        self.import(&entry.stamp_name(), &entry.file, text.as_deref(), || {
+            self.update(&entry.file, |whole| entry.apply(whole))
+        })
     }
 }
 

@@ -65,7 +65,11 @@ impl Flags {
             tables: "undo.enabled = false".into(),
             ..Layer::default()
         });
-        let budget = self.budget.as_ref().map(|it| Layer { origin: "--budget".into(), rules: it.rule(), ..Layer::default() });
+        let budget = self.budget.as_ref().map(|it| Layer {
+            origin: "--budget".into(),
+            rules: it.rule(),
+            ..Layer::default()
+        });
         hosts.chain(roots).chain(ports).chain(permit).chain(budget).chain(undo).collect()
     }
 }

@@ -38,9 +38,20 @@ pub(crate) struct AgentFolder {
 }
 
 impl AgentFolder {
-    fn fill(&self, home: &Path, box_dir: &Path, variables: &BTreeMap<String, String>, is_alone: bool) -> io::Result<()> {
-        let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()?;
-        let places = Places { home: &Folder::open(home)?, agent: &Folder::open(&self.path)?, stamps: &stamps };
+    fn fill(
+        &self,
+        home: &Path,
+        box_dir: &Path,
+        variables: &BTreeMap<String, String>,
+        is_alone: bool,
+    ) -> io::Result<()> {
+        let stamps =
+            Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()?;
+        let places = Places {
+            home: &Folder::open(home)?,
+            agent: &Folder::open(&self.path)?,
+            stamps: &stamps,
+        };
         self.contents.put(&places, variables, is_alone)
     }
 }
@@ -63,7 +74,9 @@ impl Home {
         };
         self.put(more_git_config).map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
-        Ok(agent.fill(&self.path, box_dir, variables, is_alone).map_err(|error| failed(&agent.path, error))?)
+        Ok(agent
+            .fill(&self.path, box_dir, variables, is_alone)
+            .map_err(|error| failed(&agent.path, error))?)
     }
 
     /// Makes `~/x` in the box lead to the operator's `~/x`, unless the box has something of its own there.

@@ -56,7 +56,8 @@ pub(crate) fn add_to_overlay(
     // dotfiles are kept.
     let states = agents.iter().filter_map(|agent| agent.state.as_ref());
     let own = states.flat_map(|state| {
-        let names = state.expand_names(trusted_paths, &[state.copy.as_slice(), &state.share].concat());
+        let names =
+            state.expand_names(trusted_paths, &[state.copy.as_slice(), &state.share].concat());
         let extracts = state.extract.iter().map(|extract| trusted_paths.path(&extract.otherwise));
         names.into_iter().map(|name| state.path_of(trusted_paths, &name)).chain(extracts)
     });

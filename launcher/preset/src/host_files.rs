@@ -68,7 +68,9 @@ impl<'a> TrustedPaths<'a> {
     /// write is left out, since the program might run what lies there.
     pub fn variables(&self) -> Vec<(OsString, OsString)> {
         let is_trusted = |path: &PathBuf| self.real_if_trusted(path).is_some();
-        let is_the_boxs = |path: PathBuf| self.is_writable(&path) || path.is_absolute() && path.exists() && !is_trusted(&path);
+        let is_the_boxs = |path: PathBuf| {
+            self.is_writable(&path) || path.is_absolute() && path.exists() && !is_trusted(&path)
+        };
         let trusted = |(name, value): (OsString, OsString)| {
             if name == "PATH" {
                 Some((name, std::env::join_paths(split_paths(&value).filter(is_trusted)).ok()?))

@@ -56,7 +56,8 @@ use variables::Variables;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The values of `preset` and `--preset`.
-pub const PRESETS: [&str; 8] = ["auto", "claude", "codex", "gemini", "opencode", "pi", "strands", "general"];
+pub const PRESETS: [&str; 8] =
+    ["auto", "claude", "codex", "gemini", "opencode", "pi", "strands", "general"];
 
 /// The most hooks that are named in warnings after a run has left new ones behind.
 const MAX_HOOK_WARNINGS: usize = 20;
@@ -128,7 +129,8 @@ impl Preset {
     ) -> Result<()> {
         let env = config.agent.iter().flat_map(|agent| agent.env.clone());
         let variables: BTreeMap<_, _> = placeholders.into_iter().chain(env).collect();
-        let entries = git_settings.iter().filter_map(|(key, value)| git::config_entry((key, value)));
+        let entries =
+            git_settings.iter().filter_map(|(key, value)| git::config_entry((key, value)));
         self.home.fill(&config.shared_dir, &variables, &entries.collect::<String>(), is_alone)
     }
 
@@ -147,7 +149,10 @@ impl Preset {
         let Some(before) = &self.frozen else { return Vec::new() };
         let made = portable::find_hooks(config).0.into_iter().filter(|path| !before.contains(path));
         let warn = |path: PathBuf| {
-            format!("{} has appeared during this run, and would be obeyed outside the box; read it first", path.display())
+            format!(
+                "{} has appeared during this run, and would be obeyed outside the box; read it first",
+                path.display()
+            )
         };
         made.take(MAX_HOOK_WARNINGS).map(warn).collect()
     }
@@ -297,7 +302,10 @@ fn apply(
     let home = beside_box_dir("home");
     let mut overlay = PresetOverlay::default();
     let words: Vec<_> = command.iter().map(as_text).collect();
-    let state = agent.state.as_ref().map(|data| AgentState::new(data, &trusted_paths, beside_box_dir(&agent.name), &words));
+    let state = agent
+        .state
+        .as_ref()
+        .map(|data| AgentState::new(data, &trusted_paths, beside_box_dir(&agent.name), &words));
     let variables = match &state {
         Some(state) => state.variables(&trusted_paths),
         None => Variables::new(Vec::new(), Vec::new()),
@@ -332,7 +340,13 @@ fn apply(
         overlay.grant(&trusted_paths, script);
     }
     let is_chosen = script.is_some() || is_named;
-    let inputs = models::Inputs { trusted_paths: &trusted_paths, config, agent, state: state.as_ref(), variables: &variables };
+    let inputs = models::Inputs {
+        trusted_paths: &trusted_paths,
+        config,
+        agent,
+        state: state.as_ref(),
+        variables: &variables,
+    };
     let models = models::add_to_overlay(&mut overlay, inputs, &providers, &words, is_chosen)?;
     let git_settings = git::settings(&trusted_paths, &[]);
     let ([git_config, git_ignore], git_runs) =

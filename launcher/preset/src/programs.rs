@@ -21,7 +21,8 @@ const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 /// Time enough to touch a key or to answer a keychain's window.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// With these, a program would draw on the agent's screen or read the project's repository.
-const REMOVED_VARIABLES: [&str; 5] = ["GIT_COMMON_DIR", "GIT_DIR", "GIT_PROTOCOL", "GIT_WORK_TREE", "GPG_TTY"];
+const REMOVED_VARIABLES: [&str; 5] =
+    ["GIT_COMMON_DIR", "GIT_DIR", "GIT_PROTOCOL", "GIT_WORK_TREE", "GPG_TTY"];
 
 pub struct Programs<'a> {
     pub trusted_paths: TrustedPaths<'a>,
@@ -31,7 +32,9 @@ pub struct Programs<'a> {
 /// The message is for the agent, so it quotes nothing that a program has printed.
 #[derive(Debug, thiserror::Error)]
 pub enum AccessError {
-    #[error("{0} did not answer within {1:?}; the user can try it outside the box, where it may prompt")]
+    #[error(
+        "{0} did not answer within {1:?}; the user can try it outside the box, where it may prompt"
+    )]
     TimedOut(String, Duration),
     #[error("{0} could not be run outside the box: {1}")]
     NotRun(String, io::Error),
@@ -79,12 +82,20 @@ impl Programs<'_> {
     }
 
     /// `name` says what it is in an error. It is ended early if `caller` hangs up.
-    pub fn run(&self, command: &mut Command, name: &str, input: &[u8], caller: Option<&Channel>) -> Result<Output, AccessError> {
+    pub fn run(
+        &self,
+        command: &mut Command,
+        name: &str,
+        input: &[u8],
+        caller: Option<&Channel>,
+    ) -> Result<Output, AccessError> {
         // A helper may leave a daemon behind, which would hold a pipe open.
         let stdout = tempfile::tempfile()?;
-        let running = Running::start(command, name, file_with(input)?.into(), stdout.try_clone()?.into())?;
+        let running =
+            Running::start(command, name, file_with(input)?.into(), stdout.try_clone()?.into())?;
         let ended = running.wait(caller, Some(Instant::now() + self.timeout))?;
-        let (status, stderr) = ended.ok_or_else(|| AccessError::TimedOut(name.into(), self.timeout))?;
+        let (status, stderr) =
+            ended.ok_or_else(|| AccessError::TimedOut(name.into(), self.timeout))?;
         if stdout.metadata()?.len() > MAX_OUTPUT_BYTES {
             return Err(AccessError::TooMuchOutput(name.into()));
         }
@@ -93,21 +104,36 @@ impl Programs<'_> {
 }
 
 impl Running {
-    pub fn start(command: &mut Command, name: &str, stdin: Stdio, stdout: Stdio) -> Result<Self, AccessError> {
+    pub fn start(
+        command: &mut Command,
+        name: &str,
+        stdin: Stdio,
+        stdout: Stdio,
+    ) -> Result<Self, AccessError> {
         let stderr = tempfile::tempfile()?;
         let child = command.stdin(stdin).stdout(stdout).stderr(stderr.try_clone()?).spawn();
-        Ok(Self { child: child.map_err(|error| AccessError::NotRun(name.into(), error))?, has_ended: false, stderr })
+        Ok(Self {
+            child: child.map_err(|error| AccessError::NotRun(name.into(), error))?,
+            has_ended: false,
+            stderr,
+        })
     }
 
     /// Returns its status and its standard error, unless the deadline passes or the caller hangs up first.
-    pub fn wait(mut self, caller: Option<&Channel>, deadline: Option<Instant>) -> io::Result<Option<(i32, String)>> {
+    pub fn wait(
+        mut self,
+        caller: Option<&Channel>,
+        deadline: Option<Instant>,
+    ) -> io::Result<Option<(i32, String)>> {
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             if let Some(status) = self.child.try_wait()? {
                 self.has_ended = true;
                 return Ok(Some((status.code().unwrap_or(1), read_back(&self.stderr)?)));
             }
             // A caller sends nothing after its call.
-            let mut watched = Vec::from_iter(caller.map(|it| PollFd::from_borrowed_fd(it.as_fd(), PollFlags::IN)));
+            let mut watched = Vec::from_iter(
+                caller.map(|it| PollFd::from_borrowed_fd(it.as_fd(), PollFlags::IN)),
+            );
             if retry_on_intr(|| poll(&mut watched, Some(&POLL_INTERVAL)))? > 0 {
                 break;
             }

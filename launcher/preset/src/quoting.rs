@@ -29,7 +29,9 @@ pub(crate) fn expand(text: &str, variable: impl Fn(&str) -> Option<String>) -> O
         let value = variable(name)?;
         let count = |sign| part.strip_prefix(sign).and_then(|count| count.parse::<usize>().ok());
         let skipped = count('-').map_or(0, |last| value.chars().count().saturating_sub(last));
-        expanded.extend(value.chars().skip(skipped).take(count('+').unwrap_or(usize::MAX)).chain(rest.chars()));
+        expanded.extend(
+            value.chars().skip(skipped).take(count('+').unwrap_or(usize::MAX)).chain(rest.chars()),
+        );
     }
     Some(expanded)
 }

@@ -138,11 +138,18 @@ pub(crate) fn permit_paths(id: &str, servers: &[Server]) -> String {
     // INVARIANT: `Server::of` takes no URL with a quote or a backslash.
     let test = |Server { host, path, .. }: &Server| {
         let pattern = path.replace('*', r"\*");
-        format!("{} && (context.input.path == \"{path}\" || context.input.path like \"{pattern}/*\")", host.condition())
+        format!(
+            "{} && (context.input.path == \"{path}\" || context.input.path like \"{pattern}/*\")",
+            host.condition()
+        )
     };
     let tests: Vec<_> = servers.iter().map(test).collect();
     let hosts = servers.iter().map(|server| server.host.clone()).collect();
-    permit(id, &hosts, &format!("\nunless {{ context.input has path && !(\n    {}) }}", tests.join(" ||\n    ")))
+    permit(
+        id,
+        &hosts,
+        &format!("\nunless {{ context.input has path && !(\n    {}) }}", tests.join(" ||\n    ")),
+    )
 }
 
 #[cfg(test)]

@@ -52,11 +52,16 @@ impl State {
     pub fn expand_names(&self, trusted_paths: &TrustedPaths<'_>, names: &[String]) -> Vec<String> {
         let expand = |name: &String| {
             let (folder, last) = name.split_at(name.rfind('/').map_or(0, |slash| slash + 1));
-            let Some(glob) = Glob::new(last).ok().filter(|_| last.contains('*')) else { return vec![name.clone()] };
+            let Some(glob) = Glob::new(last).ok().filter(|_| last.contains('*')) else {
+                return vec![name.clone()];
+            };
             let glob = glob.compile_matcher();
             let found = children(&self.path_of(trusted_paths, folder));
             let found = found.iter().filter_map(|path| path.file_name()?.to_str());
-            found.filter(|it| glob.is_match(it) && !it.starts_with('.')).map(|it| format!("{folder}{it}")).collect()
+            found
+                .filter(|it| glob.is_match(it) && !it.starts_with('.'))
+                .map(|it| format!("{folder}{it}"))
+                .collect()
         };
         names.iter().flat_map(expand).collect()
     }
@@ -71,11 +76,20 @@ pub(crate) fn flag_value(words: &[String], flags: &[String]) -> Option<String> {
 
 impl<'a> AgentState<'a> {
     /// `words` is the agent's command.
-    pub fn new(data: &'a State, trusted_paths: &TrustedPaths<'_>, inside: PathBuf, words: &[String]) -> Self {
+    pub fn new(
+        data: &'a State,
+        trusted_paths: &TrustedPaths<'_>,
+        inside: PathBuf,
+        words: &[String],
+    ) -> Self {
         let profile = flag_value(words, &data.profile_flags);
         let mut settings = json!({});
-        for name in data.settings.iter().filter_map(|name| quoting::expand(name, |_| profile.clone())) {
-            if let Some(found) = trusted_paths.settings(&data.path_of(trusted_paths, &name)).filter(Value::is_object) {
+        for name in
+            data.settings.iter().filter_map(|name| quoting::expand(name, |_| profile.clone()))
+        {
+            if let Some(found) =
+                trusted_paths.settings(&data.path_of(trusted_paths, &name)).filter(Value::is_object)
+            {
                 merge(&mut settings, found);
             }
         }
@@ -83,12 +97,19 @@ impl<'a> AgentState<'a> {
     }
 
     pub fn variables(&self, trusted_paths: &TrustedPaths<'_>) -> Variables {
-        let text = self.data.dotenv.as_ref().and_then(|name| trusted_paths.read(&self.outside.join(name)));
+        let text =
+            self.data.dotenv.as_ref().and_then(|name| trusted_paths.read(&self.outside.join(name)));
         let file = Ini::load_from_str(&text.unwrap_or_default()).unwrap_or_default();
-        let in_file = file.general_section().iter().map(|(name, value)| (name.trim_start_matches("export ").into(), value.into()));
-        let table = self.data.env.as_ref().and_then(|pointer| self.settings.pointer(pointer)?.as_object());
-        let as_string = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
-        let in_settings = table.into_iter().flatten().map(|(name, value)| (name.clone(), as_string(value)));
+        let in_file = file
+            .general_section()
+            .iter()
+            .map(|(name, value)| (name.trim_start_matches("export ").into(), value.into()));
+        let table =
+            self.data.env.as_ref().and_then(|pointer| self.settings.pointer(pointer)?.as_object());
+        let as_string =
+            |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        let in_settings =
+            table.into_iter().flatten().map(|(name, value)| (name.clone(), as_string(value)));
         Variables::new(in_file.collect(), in_settings.collect())
     }
 
@@ -105,18 +126,35 @@ impl<'a> AgentState<'a> {
     ) -> Contents {
         overlay.env.extend(self.data.variable.clone().map(|name| (name, as_text(&self.inside))));
         let mut contents = Contents {
-            seeds: self.data.seed.iter().map(|seed| (seed.file.clone(), seed.json.clone())).collect(),
-            login_files: self.data.secret.iter().filter(|it| it.login.is_some()).map(|it| it.file.clone()).collect(),
+            seeds: self
+                .data
+                .seed
+                .iter()
+                .map(|seed| (seed.file.clone(), seed.json.clone()))
+                .collect(),
+            login_files: self
+                .data
+                .secret
+                .iter()
+                .filter(|it| it.login.is_some())
+                .map(|it| it.file.clone())
+                .collect(),
             ..Contents::default()
         };
         for name in self.data.expand_names(trusted_paths, &self.data.copy) {
             let path = self.data.path_of(trusted_paths, &name);
             let Some(text) = trusted_paths.read(&path) else { continue };
             let seen = substitutions.apply(&text, |_| Some("masked".into()));
-            warn_of_secrets(overlay, trusted_paths, &path, &parse_settings(&path, &seen).unwrap_or_default());
+            warn_of_secrets(
+                overlay,
+                trusted_paths,
+                &path,
+                &parse_settings(&path, &seen).unwrap_or_default(),
+            );
             contents.copies.insert(name, text);
         }
-        contents.usual_copies = self.data.copy.iter().filter(|name| !name.contains('*')).cloned().collect();
+        contents.usual_copies =
+            self.data.copy.iter().filter(|name| !name.contains('*')).cloned().collect();
         for extract in &self.data.extract {
             let (path, entries) = self.extract(trusted_paths, extract);
             let mut values = json!({});
@@ -142,13 +180,22 @@ impl<'a> AgentState<'a> {
     }
 
     /// The operator's file of that name, or the one at `otherwise` if there is none.
-    pub fn find_file(&self, trusted_paths: &TrustedPaths<'_>, name: &str, otherwise: Option<&str>) -> PathBuf {
+    pub fn find_file(
+        &self,
+        trusted_paths: &TrustedPaths<'_>,
+        name: &str,
+        otherwise: Option<&str>,
+    ) -> PathBuf {
         let path = self.data.path_of(trusted_paths, name);
         otherwise.filter(|_| !path.exists()).map_or(path.clone(), |other| trusted_paths.path(other))
     }
 
     /// Returns the path of the operator's file, and the values that `extract` selects from it.
-    fn extract(&self, trusted_paths: &TrustedPaths<'_>, extract: &Extract) -> (PathBuf, Vec<Entry>) {
+    fn extract(
+        &self,
+        trusted_paths: &TrustedPaths<'_>,
+        extract: &Extract,
+    ) -> (PathBuf, Vec<Entry>) {
         let path = self.find_file(trusted_paths, &extract.file, Some(&extract.otherwise));
         let whole = trusted_paths.settings(&path).unwrap_or_default();
         let take = |keys: &Vec<String>| {

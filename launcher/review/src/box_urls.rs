@@ -38,10 +38,12 @@ impl BoxUrls {
         if urls.is_empty() {
             return Ok(());
         }
-        bulkhead_preset::make_folder(&self.folder).map_err(|error| io::Error::other(error.to_string()))?;
+        bulkhead_preset::make_folder(&self.folder)
+            .map_err(|error| io::Error::other(error.to_string()))?;
         for record in self.records(config) {
             let known = fs::read_to_string(&record).unwrap_or_default();
-            let lines: String = urls.iter().map(|url| line(url)).filter(|it| !known.contains(it)).collect();
+            let lines: String =
+                urls.iter().map(|url| line(url)).filter(|it| !known.contains(it)).collect();
             let mut file = File::options().append(true).create(true).open(record)?;
             file.write_all(lines.as_bytes())?;
             file.sync_data()?;

@@ -94,7 +94,11 @@ impl ConfigReview {
             self.box_remotes.extend((!is_own).then(|| (*name).into()));
         }
         let urls = |entries: &Entries| -> BTreeSet<String> {
-            entries.iter().filter(|(key, _)| key.ends_with(".url")).map(|(_, url)| url.clone()).collect()
+            entries
+                .iter()
+                .filter(|(key, _)| key.ends_with(".url"))
+                .map(|(_, url)| url.clone())
+                .collect()
         };
         Some(Safe { pinned, urls: &urls(after) - &urls(before) })
     }

@@ -51,7 +51,8 @@ pub(crate) fn check(
             let pointer = places.resolve(admin, line, file.folder.parent()?)?;
             let is_a_pointer = places.git_file(&pointer).is_some_and(|it| it.names.is_empty());
             let pinned = vec![pointer.parent()?.into()];
-            (is_a_pointer && is_gone_or_moved(admin, places)).then_some(Safe { pinned, ..Safe::default() })
+            (is_a_pointer && is_gone_or_moved(admin, places))
+                .then_some(Safe { pinned, ..Safe::default() })
         }
         ([.., "rebase-merge", "strategy"], _) => {
             safe_if(line.is_none_or(|name| MERGE_STRATEGIES.contains(&name)))

@@ -58,14 +58,22 @@ impl Reviewer {
         configs
             .box_remotes
             .extend(own_commits.iter().flat_map(|it| it.box_remotes.iter().cloned()));
-        Self { git, places: Places::of(config), own_commits, configs, box_urls: BoxUrls::new(host_env) }
+        Self {
+            git,
+            places: Places::of(config),
+            own_commits,
+            configs,
+            box_urls: BoxUrls::new(host_env),
+        }
     }
 
     /// Whether the user has committed what this file holds now. It is known only of `.gitmodules` and of the files
     /// that need review.
     pub fn is_the_users(&self, path: &Path, content: &[u8]) -> bool {
         let after = Some(Content { data: Some(content.into()), mode: 0o644 });
-        self.own_commits.as_ref().is_some_and(|it| it.has(path, &Change { after, ..Change::default() }))
+        self.own_commits
+            .as_ref()
+            .is_some_and(|it| it.has(path, &Change { after, ..Change::default() }))
     }
 
     /// Returns once the channel is closed.

@@ -105,7 +105,10 @@ impl Flags {
         ];
         let pairs =
             flags.into_iter().flat_map(|(flag, values)| values.iter().map(move |it| [flag, it]));
-        pairs.map(|words| Grant::parse(&words, host_env)).chain(gh.then_some(Ok(Grant::Gh))).collect()
+        pairs
+            .map(|words| Grant::parse(&words, host_env))
+            .chain(gh.then_some(Ok(Grant::Gh)))
+            .collect()
     }
 }
 
@@ -280,7 +283,9 @@ impl<'a> Scope<'a> {
 }
 
 pub(crate) fn print_caveats(grants: &[Grant]) {
-    output::print(&Vec::from_iter(grants.iter().filter_map(Grant::caveat).map(|it| format!("bulkhead: {it}"))));
+    output::print(&Vec::from_iter(
+        grants.iter().filter_map(Grant::caveat).map(|it| format!("bulkhead: {it}")),
+    ));
 }
 
 /// Checks a grant that the operator has just typed. `earlier` has those that hold already.

@@ -197,11 +197,23 @@ impl Grant {
                 (PUSH, format!("when {{ action == Box::Action::\"git:fetch\" || {condition} }}"))
             }
             Self::Remote(_) => {
-                let Some(GitUrl { host, repository, .. }) = self.remote() else { return String::new() };
+                let Some(GitUrl { host, repository, .. }) = self.remote() else {
+                    return String::new();
+                };
                 let repository = escaped(&repository);
-                (FETCH, format!("when {{ context.input.host == \"{host}\" && context.input.repository == \"{repository}\" }}"))
+                (
+                    FETCH,
+                    format!(
+                        "when {{ context.input.host == \"{host}\" && context.input.repository == \"{repository}\" }}"
+                    ),
+                )
             }
-            Self::Gh => (NETWORK, format!("when {{ context.input.port == 443 && {GH_HOSTS:?}.contains(context.input.host) }}")),
+            Self::Gh => (
+                NETWORK,
+                format!(
+                    "when {{ context.input.port == 443 && {GH_HOSTS:?}.contains(context.input.host) }}"
+                ),
+            ),
             Self::Variable(_) => return String::new(),
         };
         let id = escaped(&self.words(host_env).join(" "));
@@ -251,7 +263,9 @@ fn host(text: &str) -> Result<Host> {
 fn ref_pattern(text: &str) -> Result<String> {
     let is_in_no_ref = |c: char| c.is_control() || " ~^:?[\\".contains(c);
     if text.is_empty() || text.starts_with(['-', '+', '/']) || text.contains(is_in_no_ref) {
-        return Err("--push takes a branch or a pattern, such as main, 'agent/*' or 'refs/tags/v*'".into());
+        return Err(
+            "--push takes a branch or a pattern, such as main, 'agent/*' or 'refs/tags/v*'".into(),
+        );
     }
     Ok(text.into())
 }

@@ -27,7 +27,9 @@ pub(crate) use access::{Caller, Kind, PYTHON};
 pub(crate) use networks::Networks;
 pub(crate) use program::Program;
 pub use runners::CACHES as SERVER_CACHES;
-pub(crate) use setups::{decider_setup, egress_setup, git_setup, mcp_setup, python_setup, usual_ports};
+pub(crate) use setups::{
+    decider_setup, egress_setup, git_setup, mcp_setup, python_setup, usual_ports,
+};
 pub(crate) use system::System;
 
 use crate::context::LaunchContext;

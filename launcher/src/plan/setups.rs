@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{BoxDir, Config, Field, Grant, List, PROJECTS, Process, SecretSource};
 use bulkhead_proto::text::{as_text, bytes};
 use bulkhead_proto::v1::{
-    DeciderSetup, EgressSetup, FilesSetup, GitSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
-    egress_setup, files_setup, mcp_setup, shell_setup,
+    DeciderSetup, EgressSetup, FilesSetup, GitSetup, McpSetup, PythonSetup, ShellSetup,
+    decider_setup, egress_setup, files_setup, mcp_setup, shell_setup,
 };
 use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
 use bulkhead_service_spec::{Service, files, git, mcp, python, shell};
@@ -92,7 +92,11 @@ pub(crate) fn egress_setup(
             holders: route.holders.clone(),
             renewed: route.is_fetched() || matches!(route.source, SecretSource::File(_)),
             is_login: matches!(route.source, SecretSource::Login(_)),
-            headers: route.headers.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect(),
+            headers: route
+                .headers
+                .iter()
+                .map(|(name, value)| (name.clone(), value.0.clone()))
+                .collect(),
             aws: matches!(route.source, SecretSource::Aws { .. }),
         }
     });
@@ -145,7 +149,11 @@ pub(crate) fn egress_setup(
         } else {
             String::new()
         },
-        git_logins_socket: if granted_file.is_empty() { String::new() } else { context.inside(git::LOGINS_SOCKET) },
+        git_logins_socket: if granted_file.is_empty() {
+            String::new()
+        } else {
+            context.inside(git::LOGINS_SOCKET)
+        },
         granted_file,
     }
 }

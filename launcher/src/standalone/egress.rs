@@ -14,12 +14,12 @@ use clap::Parser;
 
 use super::client::{self, CALLER};
 use super::helper;
-use crate::secrets::Fetcher;
 use super::persisted_state::{self, GatewayAddresses, GatewayState};
 use super::run_dir::{self, ConfigOption};
 use super::supervise::{Standalone, StopSignals};
 use crate::Result;
 use crate::plan::standalone::{ServicePlan, StandalonePlan};
+use crate::secrets::Fetcher;
 use crate::supervisor::prepare_dirs;
 use crate::supervisor::single::SingleService;
 

@@ -194,9 +194,9 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         denial.resource.split('/').next().filter(|text| is_network && !text.contains(['*', '[']));
     let host = authority.and_then(|text| text.parse::<Host>().ok());
     match (denial.cause.as_str(), host) {
-        (_, Some(host)) if denial.rule == "enforcement:tunnel" => Some(format!(
-            "list {host} under `[network] tunnels` in the config"
-        )),
+        (_, Some(host)) if denial.rule == "enforcement:tunnel" => {
+            Some(format!("list {host} under `[network] tunnels` in the config"))
+        }
         ("no_match", Some(host)) if is_closed(host.name()) => None,
         ("no_match", Some(host)) => Some(format!("--allow-host {host}")),
         ("no_match", None) if rules.is_of_a_project && rules.has_defaults => Some(format!(

@@ -253,7 +253,8 @@ impl Granting {
         self.ports.retain(|it| wanted.grants.contains(&Grant::HostPort(it.port)));
         let mut warnings = wanted.warnings.clone();
         let mut for_shell = Granted::default();
-        let mut for_gateway = Granted { git_remotes: context.git_remotes.clone(), ..Granted::default() };
+        let mut for_gateway =
+            Granted { git_remotes: context.git_remotes.clone(), ..Granted::default() };
         for grant in &wanted.grants {
             let provided = match grant {
                 Grant::HostPort(port) => self.listen(*port, enclosure, plan),
@@ -268,7 +269,9 @@ impl Granting {
                     for_shell.variables.push(variable);
                     for_gateway.gh = true;
                 }),
-                Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) | Grant::Push(_) => Ok(()),
+                Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) | Grant::Push(_) => {
+                    Ok(())
+                }
             };
             if let Err(error) = provided {
                 let grant = grant.typed(context.operator);

@@ -137,7 +137,8 @@ fn serve(
     let mut workloads = workloads::Workloads::new(enclosure, &plan, enforcer, context.with_agent)?;
     let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
     status.set_nonblocking(true)?;
-    let handed: Vec<_> = [checkpoint.as_fd()].into_iter().chain(git_listeners.iter().map(AsFd::as_fd)).collect();
+    let handed: Vec<_> =
+        [checkpoint.as_fd()].into_iter().chain(git_listeners.iter().map(AsFd::as_fd)).collect();
     launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &handed)?;
     drop((checkpoint, git_listeners));
     let fixed: Vec<_> =

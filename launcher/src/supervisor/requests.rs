@@ -45,7 +45,10 @@ fn serve_secret(context: &LaunchContext<'_>, children: &mut Children<'_>) -> Res
     let Some(channel) = gateway.live().and_then(|process| process.requests.as_ref()) else {
         return Ok(());
     };
-    let answer = |question: ReadSecret| match (context.config.reread_secret_file(&question.route), &context.fetcher) {
+    let answer = |question: ReadSecret| match (
+        context.config.reread_secret_file(&question.route),
+        &context.fetcher,
+    ) {
         (Some(Ok(text)), _) => channel.send(&Secret { text, ..Secret::default() }),
         (None, Some(fetcher)) => {
             // Only a gateway that does not wait for its answers can fill this channel.
@@ -53,7 +56,9 @@ fn serve_secret(context: &LaunchContext<'_>, children: &mut Children<'_>) -> Res
             fetcher.send_with(&question, &[channel.as_fd()])
         }
         (read, _) => {
-            let cause = read.and_then(|it| it.err()).map_or("the config has no such route".into(), |it| it.to_string());
+            let cause = read
+                .and_then(|it| it.err())
+                .map_or("the config has no such route".into(), |it| it.to_string());
             channel.send(&Secret { refused: Some(cause), ..Secret::default() })
         }
     };

@@ -3,7 +3,7 @@
 
 use rustix::process::Signal;
 
-use super::{AWKWARD};
+use super::AWKWARD;
 use crate::harness::{
     BASH_AGENT, NO_DELETES, Running, SECRET, Sink, TestBox, eventually, processes,
 };

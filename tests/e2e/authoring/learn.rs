@@ -1,6 +1,6 @@
 //! `bulkhead policy learn` turns a shadow run into a policy that permits that work and little else.
 
-use super::{awkward_name};
+use super::awkward_name;
 use crate::harness::{BASH_AGENT, EXEC, NO_ENV, READ, SECRET, Sink, TestBox};
 
 const WORK: &str = "set -e; curl -s deps.test/tide.h >src/tide.h; sed -i s/Tides/Waves/ README.md; make -s; make -s test

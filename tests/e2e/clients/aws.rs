@@ -1,8 +1,10 @@
 //! The gateway's AWS signatures (Signature Version 4), as checked by botocore.
 
-use super::servers::Fixture;
+use serde_json::json;
+
+use super::servers::{FOLDER, Fixture};
 use super::{BEDROCK, LAMBDA, NO_ADMIN_TEXT, S3, connect, test_box};
-use crate::harness::TestBox;
+use crate::harness::{Sink, TestBox, certify, eventually};
 
 const KEY_ID: &str = "AKIDTESTER";
 pub const SECRET_KEY: &str = "fake/aws+secret-key-3b9a";
@@ -111,4 +113,109 @@ fn only_permitted_https_requests_to_the_destinations_are_signed() {
     server.assert_untouched();
     assert_eq!(test_box.shell("curl -sS https://other.test/a").ok(), "no signature\n");
     assert_eq!(server.header("x-amz-security-token"), [""]);
+}
+
+/// A `credential_process` whose keys last for `seconds`.
+fn write_process(test_box: &TestBox, seconds: u32) {
+    let keys = format!(
+        r#""AccessKeyId": "{KEY_ID}", "SecretAccessKey": "{SECRET_KEY}", "SessionToken": "{TOKEN}""#
+    );
+    let script = format!(
+        "#!/bin/sh\necho >>~/runs; printf '{{\"Version\": 1, {keys}, \"Expiration\": \"%s\"}}' $(date -ud '{seconds} seconds' +%FT%TZ)"
+    );
+    test_box.write("bin/keys", &script).write(".aws/credentials", "");
+    test_box.write(
+        ".aws/config",
+        "\u{feff}; Mine\r\n[profile tides]\r\ncredential_process = ~/bin/keys\r\n",
+    );
+}
+
+#[test]
+fn a_credential_process_runs_again_only_when_its_keys_expire() {
+    let (test_box, _server) = aws_box(Some(TOKEN));
+    let call = format!("curl -fsS https://{S3}/a");
+    write_process(&test_box, 3600);
+    test_box.shell(&format!("{call} && {call}")).ok();
+    assert_eq!(test_box.read("runs").len(), 1);
+    write_process(&test_box, 30);
+    let mut running = test_box.start();
+    eventually("it has run again", || {
+        running.ask(&call).contains("us-east-1/s3") && test_box.read("runs").len() > 2
+    });
+}
+
+#[test]
+fn a_role_and_an_sso_session_are_asked_for_in_the_profiles_region() {
+    let (test_box, server) = aws_box(Some(TOKEN));
+    let aws = Sink::answering(|request| {
+        let role = format!(
+            "<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>{KEY_ID}</AccessKeyId><SecretAccessKey>{SECRET_KEY}</SecretAccessKey>\
+             <SessionToken>{TOKEN}</SessionToken><Expiration>2099-01-01T00:00:00Z</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>"
+        );
+        let keys = json!({ "accessKeyId": "AKIDSSO", "secretAccessKey": "sso", "sessionToken": "sso", "expiration": 4_000_000_000_000_u64 });
+        (
+            200,
+            if request.head.contains("/federation/") {
+                json!({ "roleCredentials": keys }).to_string()
+            } else {
+                role
+            },
+        )
+    });
+    let [sts, portal] = ["sts.eu-north-1.amazonaws.com", "portal.sso.eu-west-3.amazonaws.com"];
+    test_box.outside("cp ../servers/root.pem ../first.pem").ok();
+    certify(&test_box, FOLDER, &[sts, portal]);
+    let front = Fixture::tls_front(&test_box, aws.port);
+    test_box.outside("cat ../first.pem >>../servers/root.pem").ok();
+    connect(&test_box, &[(S3, server.port), (sts, front.port), (portal, front.port)], CREDENTIAL);
+    test_box.write(".aws/credentials", "").write(
+        ".aws/config",
+        "[profile tides]\nregion = eu-north-1\nrole_arn = arn:aws:iam::1:role/tides\nsource_profile = me\n\
+         [profile me]\nsso_session = work\nsso_account_id = 1\nsso_role_name = Me\n\
+         [sso-session work]\nsso_region = eu-west-3\nsso_start_url = https://work.test/start\n",
+    );
+    let call = format!("curl -fsS https://{S3}/a");
+    test_box.shell(&call).exits(1).says("run `aws sso login --profile tides` outside the box");
+    let token = r#"{"accessToken": "sso-token", "expiresAt": "2099-01-01T00:00:00Z"}"#;
+    test_box.outside(&format!("mkdir -p ~/.aws/sso/cache; echo '{token}' >~/.aws/sso/cache/$(printf work | sha1sum | cut -c-40).json")).ok();
+    test_box.shell(&call).ok();
+    assert_eq!(
+        [aws.received("sso-token").len(), aws.received("credential=akidsso/").len()],
+        [1, 1]
+    );
+    assert_eq!(aws.received("/eu-north-1/sts/").len(), 1);
+}
+
+#[test]
+fn a_profile_that_gives_no_keys_stops_the_start_and_quotes_nothing() {
+    let (mut test_box, _server) = aws_box(None);
+    test_box.variables.push(("BULKHEAD_HELPER_TIMEOUT".into(), "2000".into()));
+    test_box.write(".aws/credentials", "");
+    for (settings, said) in [
+        ("region = eu-west-1".to_owned(), "the AWS profile tides has no keys"),
+        (SECRET_KEY.into(), "could not parse profile file"),
+        (
+            format!("credential_process = echo {SECRET_KEY} | tee /dev/stderr; false"),
+            "the AWS profile tides gave no keys",
+        ),
+        ("credential_process = sleep 60".into(), "the AWS profile tides did not answer within 2s"),
+    ] {
+        test_box.write(".aws/config", &format!("[profile tides]\n{settings}\n"));
+        test_box.shell("true").exits(1).says(said).never_shows(SECRET_KEY);
+    }
+    // A box could have written this one.
+    test_box.variables.push(("AWS_CONFIG_FILE".into(), "project/aws".into()));
+    test_box.write("project/aws", "[profile tides]\ncredential_process = touch ~/ran\n");
+    test_box.shell("true").exits(1).says("has `credential_process`, and the box can write it");
+    assert!(!test_box.has("ran"));
+}
+
+#[test]
+fn the_clients_signing_name_is_kept_and_its_content_md5_is_signed() {
+    let (test_box, server) = aws_box(None);
+    let call = format!(
+        "curl -sS --aws-sigv4 aws:amz:eu-west-1:other -u a:b -H 'content-md5: DMF1ucDxtqgxw5niaXcmYQ==' -d a https://{LAMBDA}/a"
+    );
+    assert_eq!(test_box.shell(&call).ok(), "eu-west-1/other /a 1\n");
+    assert!(server.header("authorization")[0].contains("content-md5;"));
 }

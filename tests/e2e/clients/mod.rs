@@ -11,6 +11,7 @@ mod java;
 mod object_keys;
 mod proxy;
 mod python;
+mod secret_sources;
 mod secrets;
 pub mod servers;
 mod tokens;

@@ -105,7 +105,10 @@ fn twenty_calls_with_cached_tokens_pass_a_dollar_cap_by_one_call_at_most() {
     // Each costs $0.33 and a little: 100,000 tokens at $3 for a million, and as many at $0.30.
     let calls = "python3 client.py together 20 100000 claude-sonnet-4-6";
     let under = |budget: &str| test_box.bulkhead("shell", &["--budget", budget, "-c", calls]);
-    assert_eq!(under("$5/day").says("[policy: budget_per_day]").ok(), "{\"200\": 16, \"403\": 4}\n");
+    assert_eq!(
+        under("$5/day").says("[policy: budget_per_day]").ok(),
+        "{\"200\": 16, \"403\": 4}\n"
+    );
     // What is spent outlasts a run that has no budget, and counts against another amount.
     test_box.shell("true").ok();
     assert_eq!(under("5.50/day").ok(), "{\"200\": 1, \"403\": 19}\n");
@@ -119,13 +122,18 @@ fn a_model_with_no_price_is_refused_under_a_budget_until_its_line_is_added() {
     let (test_box, model) = model_box(0);
     permit(&test_box, &[]);
     let call = |body: &str| {
-        let script = format!("curl -s http://api.test/release; curl -sd '{body}' http://api.test/cached/1000/v1/messages");
+        let script = format!(
+            "curl -s http://api.test/release; curl -sd '{body}' http://api.test/cached/1000/v1/messages"
+        );
         test_box.bulkhead("shell", &["--budget=$0.01/hour", "-c", &script]).ok().to_owned()
     };
     let tide = r#"{"model":"tide-1"}"#;
     let line = r#""tide-1" = { input = 3, output = 15 }"#;
     assert!(call(tide).contains(line));
-    assert!(call(r#"{"model":"gpt-5-nano","model":"gpt-5-pro"}"#).contains("cannot be told from the request"));
+    assert!(
+        call(r#"{"model":"gpt-5-nano","model":"gpt-5-pro"}"#)
+            .contains("cannot be told from the request")
+    );
     assert_eq!(calls_that_arrived(&model), 0);
     test_box.reconfigure(|tables| format!("{tables}[prices]\n{line}\n"));
     assert!(call(r#"{"model":"tide-1","speed":"fast"}"#).contains("fast = 2"));
@@ -141,8 +149,11 @@ fn a_rule_names_a_model_and_counts_its_cached_tokens() {
         @id("cached") forbid (principal, action == Box::Action::"http:request", resource)
         when temporal { formerly within 1h Box::Action::"http:request"::response{ input.model: "b", output.cached_tokens: 70 } };"#;
     permit(&test_box, &[rules]);
-    let call = |model: &str| format!(r#"curl -sd '{{"model":"{model}"}}' http://api.test/cached/70/v1/messages;"#);
-    let script = format!("curl -s http://api.test/release; {}", ["a-pro", "a", "b", "c"].map(call).concat());
+    let call = |model: &str| {
+        format!(r#"curl -sd '{{"model":"{model}"}}' http://api.test/cached/70/v1/messages;"#)
+    };
+    let script =
+        format!("curl -s http://api.test/release; {}", ["a-pro", "a", "b", "c"].map(call).concat());
     test_box.shell(&script).says("[policy: no_pro]").says("[policy: cached]").ok();
     assert_eq!(calls_that_arrived(&model), 2);
 }

@@ -125,8 +125,15 @@ fn a_key_with_its_own_header_may_come_as_a_bearer_token_but_never_beside_another
         call "authorization: Bearer $ANTHROPIC_API_KEY"
         call "authorization: Bearer another" "x-api-key: $ANTHROPIC_API_KEY"
         call "authorization: Bearer $ANTHROPIC_API_KEY" "x-api-key: another"
-        call "authorization: Bearer another""#;
-    assert_eq!(web.script(test_box.set("ANTHROPIC_API_KEY", KEY), script).ok(), "200 200 403 403 ");
-    assert_eq!(web.server.header("authorization"), [format!("Bearer {KEY}"), String::new()]);
-    assert_eq!(web.server.header("x-api-key"), ["", KEY]);
+        call "authorization: Bearer another"
+        call "authorization: Bearer $ANTHROPIC_API_KEY" "x-api-key: $ANTHROPIC_API_KEY""#;
+    assert_eq!(
+        web.script(test_box.set("ANTHROPIC_API_KEY", KEY), script).ok(),
+        "200 200 403 403 200 "
+    );
+    assert_eq!(
+        web.server.header("authorization"),
+        [format!("Bearer {KEY}"), String::new(), format!("Bearer {KEY}")]
+    );
+    assert_eq!(web.server.header("x-api-key"), ["", KEY, KEY]);
 }

@@ -29,6 +29,8 @@ use crate::harness::{Output, Running, TestBox, binary, certify};
 
 const NO_ENV_TEXT: &str = "[policy: secrets]: This file holds secrets.";
 const MASK: &str = "masked-by-bulkhead";
+/// It is long enough to be taken for a secret in an agent's settings.
+const TOKEN: &str = "secret-of-a-gateway-70c3";
 const NAMES: [&str; 9] = [
     "api.anthropic.com",
     "api.openai.com",

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Web, test_box};
+use super::{TOKEN, Web, test_box};
 use crate::harness::{KEY, SECRET};
 
 #[test]
@@ -59,41 +59,161 @@ fn settings_go_into_the_box_and_nothing_comes_back() {
 }
 
 #[test]
-fn a_log_in_is_used_only_without_a_key_and_the_start_says_what_it_exposes() {
-    for (agent, file, key) in [
-        ("claude", ".claude/.credentials.json", "ANTHROPIC_API_KEY"),
-        ("codex", ".codex/auth.json", "OPENAI_API_KEY"),
-        ("pi", ".pi/agent/auth.json", "ANTHROPIC_API_KEY"),
+fn a_key_that_an_agent_has_stored_stays_outside_and_one_in_a_variable_wins() {
+    let anthropic = "curl -s -d a https://api.anthropic.com/echo -H x-api-key:";
+    let openai = "curl -s -d a https://api.openai.com/echo --oauth2-bearer ";
+    let helper = format!("cat ~/vault # {}", "x".repeat(16));
+    for (agent, file, content, call, key) in [
+        (
+            "claude",
+            ".claude.json",
+            json!({ "primaryApiKey": KEY }),
+            anthropic,
+            "jq -r .primaryApiKey ~/.claude/.claude.json",
+        ),
+        (
+            "claude",
+            ".claude/settings.json",
+            json!({ "env": { "ANTHROPIC_API_KEY": KEY } }),
+            anthropic,
+            "jq -r .env[] ~/.claude/settings.json",
+        ),
+        (
+            "claude",
+            ".claude/settings.json",
+            json!({ "apiKeyHelper": helper }),
+            anthropic,
+            "jq -r .[] ~/.claude/settings.json | sh",
+        ),
+        (
+            "codex",
+            ".codex/auth.json",
+            json!({ "OPENAI_API_KEY": KEY }),
+            openai,
+            "jq -r .OPENAI_API_KEY ~/.codex/auth.json",
+        ),
+        (
+            "pi",
+            ".pi/agent/auth.json",
+            json!({ "openai": { "key": "!cat ~/vault" } }),
+            openai,
+            "jq -r .openai.key ~/.pi/agent/auth.json",
+        ),
+        (
+            "opencode",
+            ".local/share/opencode/auth.json",
+            json!({ "anthropic": { "key": KEY } }),
+            anthropic,
+            "jq -r .[].key ~/.local/share/opencode/auth.json",
+        ),
     ] {
         let mut test_box = test_box();
         let web = Web::start(&test_box);
-        let tokens = json!({ "token": SECRET }).to_string();
-        let host = if agent == "codex" { "api.openai.com" } else { "api.anthropic.com" };
-        test_box.stand_in_for(agent).write(file, &tokens);
-        let script = format!("curl -s -d @\"$HOME\"/{file} https://{host}/echo");
-        let output = web.run(&test_box, "run", &[agent, &script]);
-        assert_eq!(
-            output
-                .says("warning: ")
-                .says(&format!("~/{file}, whose real tokens act as your account"))
-                .ok(),
-            tokens
-        );
-
-        let search = format!("cat ~/{file} {:?}; grep -Rs secret- ~/; true", test_box.at(file));
-        test_box.script(&search).never_shows(SECRET).never_shows("warning");
-        test_box
-            .set(key, KEY)
-            .here(&["run", agent, &search])
-            .never_shows(SECRET)
-            .never_shows("warning")
-            .ok();
-        assert!(test_box.read(file).contains(SECRET));
+        test_box.stand_in_for(agent).write(file, &content.to_string()).write("vault", KEY);
+        let search = "grep -Rs sk-fake ~/ >&2; env >&2";
+        let output = web.run(&test_box, "run", &[agent, &format!("{call}$({key}); {search}")]);
+        assert_eq!(output.never_shows(KEY).never_shows("warning: the box").ok(), "a", "{content}");
+        assert!(web.server.requests()[0]["headers"].to_string().contains(KEY));
+        if agent == "pi" {
+            let script =
+                format!("{call}$OPENAI_API_KEY; echo ${{OPENAI_API_KEY:0:3}}; test ! -e ~/{file}");
+            assert_eq!(
+                web.run(test_box.set("OPENAI_API_KEY", "sk-another"), "run", &[agent, &script])
+                    .ok(),
+                "ask-\n"
+            );
+            assert_eq!(web.server.header("authorization")[1], "Bearer sk-another");
+        }
     }
 }
 
 #[test]
-fn a_provider_in_the_settings_is_reached_and_a_written_out_secret_is_reported() {
+fn a_key_command_that_the_box_could_change_is_not_run() {
+    let mut test_box = test_box();
+    test_box.stand_in_for("claude").write("project/key.sh", "touch ~/ran; echo key");
+    test_box.write(".claude/settings.json", r#"{ "apiKeyHelper": "sh $HOME/project/key.sh" }"#);
+    test_box
+        .here(&["run", "claude", "true"])
+        .exits(1)
+        .says("key.sh outside the box, and the box can change that");
+    assert!(!test_box.has("ran"));
+}
+
+#[test]
+fn a_setting_that_chooses_a_provider_out_of_reach_stops_the_start() {
+    let mut test_box = test_box();
+    test_box.set("ANTHROPIC_API_KEY", KEY).set("GEMINI_API_KEY", KEY);
+    for (agent, file, settings, said) in [
+        (
+            "claude",
+            ".claude/settings.json",
+            json!({ "env": { "CLAUDE_CODE_USE_FOUNDRY": 1 } }),
+            "CLAUDE_CODE_USE_FOUNDRY chooses where",
+        ),
+        (
+            "claude",
+            ".claude/settings.json",
+            json!({ "env": { "CLAUDE_CODE_USE_VERTEX": "true" } }),
+            "set ANTHROPIC_VERTEX_PROJECT_ID",
+        ),
+        (
+            "pi",
+            ".pi/agent/settings.json",
+            json!({ "defaultProvider": "github-copilot" }),
+            "choose \"github-copilot\"",
+        ),
+        (
+            "opencode",
+            ".config/opencode/opencode.json",
+            json!({ "model": "openai/gpt-5" }),
+            "choose \"openai\"",
+        ),
+        (
+            "gemini",
+            ".gemini/settings.json",
+            json!({ "security": { "auth": { "selectedType": "vertex-ai" } } }),
+            "choose \"vertex-ai\"",
+        ),
+    ] {
+        test_box.stand_in_for(agent).write(file, &settings.to_string());
+        test_box.here(&["run", agent, "touch started"]).exits(1).says(said);
+        assert!(!test_box.has("project/started"));
+    }
+    test_box.here(&["run", "pi", "--provider", "anthropic", "true"]).ok();
+    test_box
+        .write(".claude/settings.json", r#"{ "env": { "CLAUDE_CODE_USE_FOUNDRY": "0" } }"#)
+        .here(&["run", "claude", "true"])
+        .ok();
+}
+
+#[test]
+fn codex_has_its_rules_skills_and_profiles_for_as_long_as_the_user_does() {
+    let mut test_box = test_box();
+    let web = Web::start(&test_box);
+    let profile = "[model_providers.own]\nbase_url = 'https://other.test'\nenv_key = 'OWN_KEY'\nenv_http_headers = { x-team-token = 'TEAM' }";
+    test_box
+        .stand_in_for("codex")
+        .set("OWN_KEY", KEY)
+        .set("TEAM", TOKEN)
+        .write(".codex/work.config.toml", profile);
+    test_box
+        .write(".codex/rules/git.rules", "rule ")
+        .write(".codex/skills/one/SKILL.md", "one ")
+        .write(".agents/skills/two/SKILL.md", "two ");
+    let script = r#"cd ~/.codex; cat rules/* skills/*/* ~/.agents/skills/*/*; mkdir -p skills/.system; env >&2
+        curl -s --oauth2-bearer $OWN_KEY -H "x-team-token: $TEAM" -d a https://other.test/echo"#;
+    test_box.here(&["run", "codex", "true"]).exits(1).says("needs a key");
+    assert_eq!(
+        web.run(&test_box, "run", &["codex", "--profile=work", script]).never_shows(TOKEN).ok(),
+        "rule one two a"
+    );
+    assert_eq!(web.server.header("x-team-token"), [TOKEN]);
+    test_box.outside("rm ~/.codex/rules/git.rules").ok();
+    assert_eq!(test_box.here(&["run", "codex", "-p", "work", "ls ~/.codex/rules"]).ok(), "");
+}
+
+#[test]
+fn a_provider_in_the_settings_is_reached_and_a_secret_that_cannot_be_hidden_is_reported() {
     let mut test_box = test_box();
     let web = Web::start(&test_box);
     test_box.write(".codex/config.toml", "\u{feff}[model_providers.own]\r\nbase_url = 'https://other.test/v1'\r\nenv_key = 'OWN_KEY'\r\n");
@@ -108,14 +228,19 @@ fn a_provider_in_the_settings_is_reached_and_a_written_out_secret_is_reported() 
         .here(&["run", "codex", "--sandbox=workspace-write", "true"])
         .says("turns on Codex's own sandbox");
 
-    test_box.write(
-        ".pi/agent/models.json",
-        &json!({ "providers": { "own": { "baseUrl": "https://other.test", "apiKey": KEY } } })
-            .to_string(),
-    );
+    let provider =
+        json!({ "baseUrl": "https://other.test", "apiKey": KEY, "headers": { "x-token": TOKEN } });
     test_box
         .stand_in_for("pi")
-        .here(&["run", "pi", "true"])
-        .says("real secret in its copy of ~/.pi/agent/models.json: providers.own.apiKey")
-        .never_shows(KEY);
+        .write(".pi/agent/models.json", &json!({ "providers": { "own": provider } }).to_string());
+    let call = call.replace(
+        "$OWN_KEY",
+        "$(jq -r .providers.own.apiKey ~/.pi/agent/models.json | tee /dev/stderr)",
+    );
+    let output = web.run(&test_box, "run", &["pi", &call]);
+    output
+        .says("real secret in its copy of ~/.pi/agent/models.json: providers.own.headers.x-token\n")
+        .never_shows(KEY)
+        .ok();
+    assert_eq!(web.server.header("authorization")[1], format!("Bearer {KEY}"));
 }

@@ -76,7 +76,9 @@ fn routes_that_share_a_variable_share_a_fresh_placeholder() {
     let others = "[egress.z]\ndestinations = ['z.test']\nsecret = { ref = 'env://Z', phantom_prefix = 'sk-' }\n\
                   [egress.b]\ndestinations = ['b.test']\nsecret.ref = 'env://KEY'";
     let config = route(&fixture, others).unwrap();
-    let read = || config.secrets_from(|name| Some(format!("real {name}").into()), |_| unreachable!()).unwrap();
+    let read = || {
+        config.secrets_from(|name| Some(format!("real {name}").into()), |_| unreachable!()).unwrap()
+    };
     let credentials = read();
     let [a, z, b] = &credentials[..] else { panic!("{credentials:?}") };
     assert_eq!([&a.secret, &z.secret, &b.secret], ["real KEY", "real Z", "real KEY"]);
@@ -96,7 +98,10 @@ fn an_unusable_secret_is_refused() {
     for (value, expected) in
         [(None, unset), (Some(" \n"), unset), (Some("k\r"), "control character")]
     {
-        fixture.assert_refused(config.secrets_from(|_| value.map(OsString::from), |_| unreachable!()), expected);
+        fixture.assert_refused(
+            config.secrets_from(|_| value.map(OsString::from), |_| unreachable!()),
+            expected,
+        );
     }
 }
 

@@ -20,7 +20,8 @@ pub const LABEL_FIX: &str =
     "use a label from `[labels]` in box.toml; a new one needs a restart of the box";
 const MIXED_FIX: &str = "a list holds the actions of one namespace, so write a rule for each";
 /// As `actions.cedarschema` writes them.
-const GIT_FIELDS: [&str; 2] = [", host: String, repository: String", ", ref: String, operation: String"];
+const GIT_FIELDS: [&str; 2] =
+    [", host: String, repository: String", ", ref: String, operation: String"];
 const SYNTAX: &str = "failed to parse policy source";
 const SYNTAX_FIX: &str = "a rule reads `permit (principal, action == Box::Action::\"fs:read\", \
                           resource) when { ... };`";
@@ -93,7 +94,9 @@ pub fn validate(
     if found.iter().any(may_be_due_to_git) {
         let bare = GIT_FIELDS.iter().fold(actions.to_owned(), |all, it| all.replace(it, ""));
         let others = mistakes(&lower(parsed, &bare)?, rules, text, vocabulary);
-        found.retain(|it| !may_be_due_to_git(it) || others.iter().any(|other| other.rule == it.rule));
+        found.retain(|it| {
+            !may_be_due_to_git(it) || others.iter().any(|other| other.rule == it.rule)
+        });
     }
     Ok(found)
 }

@@ -265,7 +265,8 @@ impl Policy {
             matches.forbids.insert(0, label);
         }
         // A push with the user's credentials cannot be taken back, so a shadow run does not try one out.
-        let is_shadow_run = self.is_shadow_run && !(request.action == Action::GitPush && needs_permit);
+        let is_shadow_run =
+            self.is_shadow_run && !(request.action == Action::GitPush && needs_permit);
         // A forbid that lacks its score counts as matched. It is not cited if the request is
         // refused anyway.
         if !undecided.is_empty()
@@ -370,7 +371,8 @@ impl Policy {
     /// Whether a rule that can refuse would miss this request if it had no cost.
     pub fn needs_cost(&self, request: &Event) -> bool {
         let enforced = self.rules.iter().filter(|rule| rule.label.mode != Mode::Shadow);
-        let mut clauses = enforced.flat_map(|rule| rule.clauses()).filter_map(|index| self.clauses.get(index));
+        let mut clauses =
+            enforced.flat_map(|rule| rule.clauses()).filter_map(|index| self.clauses.get(index));
         clauses.any(|clause| clause.needs_cost(request))
     }
 
@@ -458,6 +460,9 @@ fn names_a_field(text: &str, name: &str) -> bool {
         let after = rest.get(name.len()..).unwrap_or_default();
         let is_whole = !after.starts_with(|c: char| c.is_alphanumeric() || c == '_');
         let before = before.trim_end();
-        is_whole && (before.ends_with('.') || before.ends_with("has") || before.ends_with('"') && after.starts_with('"'))
+        is_whole
+            && (before.ends_with('.')
+                || before.ends_with("has")
+                || before.ends_with('"') && after.starts_with('"'))
     })
 }

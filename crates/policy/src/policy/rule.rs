@@ -135,7 +135,8 @@ impl Rule {
         let is_named = is_layered && !permits && matches!(origin, Origin::Own | Origin::Binding);
         let id = annotation(policy, "id");
         let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
-        let mut singled_out: BTreeSet<_> = body.subexpressions().filter_map(entity_of).filter_map(Tool::of_entity).collect();
+        let mut singled_out: BTreeSet<_> =
+            body.subexpressions().filter_map(entity_of).filter_map(Tool::of_entity).collect();
         let scope = match policy.action_constraint() {
             ActionConstraint::Eq(entity) => Some(std::slice::from_ref(entity)),
             ActionConstraint::In(entities) => Some(entities.as_slice()),
@@ -147,10 +148,13 @@ impl Rule {
             None => {
                 // A git permit spends the user's credentials, which a condition on hosts does not mean.
                 let names = |action: &Action| {
-                    body.subexpressions().filter_map(entity_of).any(|it| Action::of_entity(it) == Some(*action))
+                    body.subexpressions()
+                        .filter_map(entity_of)
+                        .any(|it| Action::of_entity(it) == Some(*action))
                 };
                 let covers_git = unconditional || Action::GIT.iter().any(names);
-                let built_in = Action::ALL.into_iter().filter(|it| covers_git || !Action::GIT.contains(it));
+                let built_in =
+                    Action::ALL.into_iter().filter(|it| covers_git || !Action::GIT.contains(it));
                 built_in.chain(singled_out.first().map(|_| Action::Tool)).collect()
             }
         };

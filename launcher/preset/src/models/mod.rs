@@ -70,8 +70,13 @@ pub(crate) fn add_to_overlay(
     is_the_operators_choice: bool,
 ) -> Result<Models> {
     let Inputs { agent, config, variables, .. } = inputs;
-    let is_its = |it: &&Provider| agent.providers.contains(&it.name) || agent.providers.is_empty() && it.switch.is_none();
-    let switched = all.iter().filter(is_its).find(|it| it.switch.as_ref().is_some_and(|name| variables.is_on(name)));
+    let is_its = |it: &&Provider| {
+        agent.providers.contains(&it.name) || agent.providers.is_empty() && it.switch.is_none()
+    };
+    let switched = all
+        .iter()
+        .filter(is_its)
+        .find(|it| it.switch.as_ref().is_some_and(|name| variables.is_on(name)));
     let usual = || all.iter().filter(is_its).filter(|it| it.switch.is_none()).collect();
     let providers: Vec<_> = switched.map_or_else(usual, |provider| vec![provider]);
     let mut finder = ModelFinder {
@@ -97,7 +102,11 @@ pub(crate) fn add_to_overlay(
 
     // An operator who has bound a credential in the config has taken the models into their own hands.
     let lack = finder.refused_variable().or_else(|| {
-        let lack = || finder.unreached_choice(words).or_else(|| finder.missing_key(&providers, is_the_operators_choice));
+        let lack = || {
+            finder
+                .unreached_choice(words)
+                .or_else(|| finder.missing_key(&providers, is_the_operators_choice))
+        };
         config.routes.is_empty().then(lack).flatten()
     });
     let ModelFinder { overlay, mut hosts, paths, substitutions, .. } = finder;
@@ -112,22 +121,42 @@ impl ModelFinder<'_> {
     fn add_provider(&mut self, provider: &Provider, uses_the_cloud: bool) -> Result<()> {
         let Inputs { agent, state, variables, .. } = self.inputs;
         let setting = state.and_then(|state| state.url_of(&provider.name));
-        let name = provider.url_variable.as_ref().filter(|_| !agent.ignores_url_variables && setting.is_none());
+        let name = provider
+            .url_variable
+            .as_ref()
+            .filter(|_| !agent.ignores_url_variables && setting.is_none());
         let named = name.and_then(|name| Some((name, variables.get(name)?)));
         let custom_url = named.as_ref().map(|(_, url)| url.clone()).or(setting);
-        let Some(server) = Server::of(&custom_url.clone().unwrap_or_else(|| self.default_url(provider))) else {
-            let place = named.map_or(format!("the URL of {}", provider.name), |(name, _)| name.clone());
-            return Err(format!("{place} is not an http or https URL without a password; correct it or unset it").into());
+        let Some(server) =
+            Server::of(&custom_url.clone().unwrap_or_else(|| self.default_url(provider)))
+        else {
+            let place =
+                named.map_or(format!("the URL of {}", provider.name), |(name, _)| name.clone());
+            return Err(format!(
+                "{place} is not an http or https URL without a password; correct it or unset it"
+            )
+            .into());
         };
 
-        let gateway_key = provider.gateway.as_ref().filter(|(switch, _)| variables.is_on(switch)).map(|(_, key)| key);
+        let gateway_key = provider
+            .gateway
+            .as_ref()
+            .filter(|(switch, _)| variables.is_on(switch))
+            .map(|(_, key)| key);
         let keys = gateway_key.map_or(provider.keys.as_slice(), std::slice::from_ref);
         let mut credential = keys.iter().find_map(|key| self.key_in_a_variable(key));
         let is_bound = self.is_bound(&server.host);
         if credential.is_none() && !is_bound {
             credential = match provider.cloud {
-                Some(cloud) if uses_the_cloud && gateway_key.is_none() => self.cloud_credential(cloud, provider, &server)?,
-                _ => self.stored_credential(&provider.name, header_of(provider), &server, custom_url.is_some())?,
+                Some(cloud) if uses_the_cloud && gateway_key.is_none() => {
+                    self.cloud_credential(cloud, provider, &server)?
+                }
+                _ => self.stored_credential(
+                    &provider.name,
+                    header_of(provider),
+                    &server,
+                    custom_url.is_some(),
+                )?,
             };
         }
         if credential.is_none() && custom_url.is_none() && !is_bound {
@@ -140,7 +169,9 @@ impl ModelFinder<'_> {
         let headers = self.headers_in_a_variable(provider);
         self.reached.insert(provider.name.clone());
         match named {
-            Some((name, url)) if server.host.is_loopback() => self.add_local_model(name, &url, &server, credential),
+            Some((name, url)) if server.host.is_loopback() => {
+                self.add_local_model(name, &url, &server, credential)
+            }
             named => {
                 self.overlay.env.extend(named.map(|(name, url)| (name.clone(), url)));
                 self.add(&provider.name, server, credential, headers);
@@ -160,7 +191,8 @@ impl ModelFinder<'_> {
 
     fn refused_variable(&self) -> Option<String> {
         let Inputs { agent, config, variables, .. } = self.inputs;
-        let is_in_the_config = |name: &String| config.agent.iter().any(|process| process.env.contains_key(name));
+        let is_in_the_config =
+            |name: &String| config.agent.iter().any(|process| process.env.contains_key(name));
         let mut names = variables.named(&agent.refused).into_iter().map(|(name, _)| name);
         let name = names.find(|name| variables.is_on(name) && !is_in_the_config(name))?;
         Some(format!(
@@ -172,8 +204,13 @@ impl ModelFinder<'_> {
 
     fn unreached_choice(&self, words: &[String]) -> Option<String> {
         let state = self.inputs.state?;
-        let choice = state.data.choice.as_ref().filter(|choice| flag_value(words, &choice.flags).is_none())?;
-        let value = choice.pointers.iter().find_map(|pointer| state.settings.pointer(pointer)?.as_str())?;
+        let choice = state
+            .data
+            .choice
+            .as_ref()
+            .filter(|choice| flag_value(words, &choice.flags).is_none())?;
+        let value =
+            choice.pointers.iter().find_map(|pointer| state.settings.pointer(pointer)?.as_str())?;
         let name = choice.names.get(value).map_or(value.split('/').next()?, String::as_str);
         let by_flag = choice.flags.first().map(|flag| format!("pass {flag}, ")).unwrap_or_default();
         (!self.reached.contains(name)).then(|| {
@@ -185,20 +222,31 @@ impl ModelFinder<'_> {
         })
     }
 
-    fn missing_key(&self, providers: &[&Provider], is_the_operators_choice: bool) -> Option<String> {
+    fn missing_key(
+        &self,
+        providers: &[&Provider],
+        is_the_operators_choice: bool,
+    ) -> Option<String> {
         let Inputs { agent, state, .. } = self.inputs;
         if agent.needs_no_model || !(self.hosts.is_empty() && self.paths.is_empty()) {
             return None;
         }
-        let advised = providers.iter().find_map(|provider| api_key_of(provider)).map_or("a key", |key| &key.variable);
+        let advised = providers
+            .iter()
+            .find_map(|provider| api_key_of(provider))
+            .map_or("a key", |key| &key.variable);
         let other = if providers.len() > 1 { " or another provider's key" } else { "" };
         let can_log_in = state.is_some_and(|state| !state.data.secret.is_empty());
         let program = if can_log_in { agent.programs.first() } else { None };
-        let login = program.map(|program| format!(", or log in by running `{program}` outside the box"));
+        let login =
+            program.map(|program| format!(", or log in by running `{program}` outside the box"));
         let profile = (agent.uses_aws_profile && !is_the_operators_choice)
             .then(|| format!(", or pass `--preset {}` to use your AWS profile", agent.name));
         let otherwise = login.or(profile).unwrap_or_default();
-        Some(format!("{} needs a key: set {advised}{other} in your environment{otherwise}", agent.title))
+        Some(format!(
+            "{} needs a key: set {advised}{other} in your environment{otherwise}",
+            agent.title
+        ))
     }
 }
 
@@ -209,13 +257,18 @@ impl Credential {
 
     fn key(variable: String, header: Option<String>, text: &str) -> Self {
         let source = SecretSource::Found(Hidden(text.trim().into()));
-        Self { placeholder_prefix: placeholder_prefix_like(text), ..Self::new(variable, header, source) }
+        Self {
+            placeholder_prefix: placeholder_prefix_like(text),
+            ..Self::new(variable, header, source)
+        }
     }
 }
 
 /// An agent tells the kinds of key apart by how they start, so a placeholder starts as its key does.
 fn placeholder_prefix_like(key: &str) -> Option<String> {
-    let kind = ["sk-ant-oat", "sk-ant-api", "sk"].into_iter().find(|kind| key.starts_with("sk-") && key.starts_with(kind))?;
+    let kind = ["sk-ant-oat", "sk-ant-api", "sk"]
+        .into_iter()
+        .find(|kind| key.starts_with("sk-") && key.starts_with(kind))?;
     Some(format!("{kind}-strands_box_"))
 }
 
@@ -229,5 +282,8 @@ fn header_of(provider: &Provider) -> Option<String> {
 
 /// The box's variable for a secret that the operator keeps in none.
 fn variable_for(provider: &str) -> String {
-    format!("PLACEHOLDER_{}", provider.to_ascii_uppercase().replace(|it: char| !it.is_ascii_alphanumeric(), "_"))
+    format!(
+        "PLACEHOLDER_{}",
+        provider.to_ascii_uppercase().replace(|it: char| !it.is_ascii_alphanumeric(), "_")
+    )
 }

@@ -26,7 +26,13 @@ pub(super) struct SecretHeader {
 }
 
 impl ModelFinder<'_> {
-    pub(super) fn add(&mut self, name: &str, server: Server, credential: Option<Credential>, headers: Vec<SecretHeader>) {
+    pub(super) fn add(
+        &mut self,
+        name: &str,
+        server: Server,
+        credential: Option<Credential>,
+        headers: Vec<SecretHeader>,
+    ) {
         let host = server.host;
         if host.is_loopback() {
             credential.iter().for_each(|it| self.withhold(it, &host));
@@ -39,15 +45,25 @@ impl ModelFinder<'_> {
         let mut exposed = headers;
         match credential {
             Some(credential) if server.is_plain => self.withhold(&credential, &host),
-            Some(credential) if !self.hosts.contains(&host) && !self.is_bound(&host) && self.can_hide(&credential) => {
+            Some(credential)
+                if !self.hosts.contains(&host)
+                    && !self.is_bound(&host)
+                    && self.can_hide(&credential) =>
+            {
                 is_whole_host = credential.only_for.is_empty();
                 let takes_headers = !matches!(credential.source, SecretSource::Aws { .. });
-                self.bind(&host, credential, if takes_headers { std::mem::take(&mut exposed) } else { Vec::new() });
+                self.bind(
+                    &host,
+                    credential,
+                    if takes_headers { std::mem::take(&mut exposed) } else { Vec::new() },
+                );
             }
             _ => {}
         }
         for SecretHeader { name, variable, .. } in exposed {
-            self.overlay.warnings.push(format!("the box can read the header {name} in {variable}, which looks like a real secret"));
+            self.overlay.warnings.push(format!(
+                "the box can read the header {name} in {variable}, which looks like a real secret"
+            ));
         }
         if is_whole_host {
             self.hosts.insert(host);
@@ -56,7 +72,13 @@ impl ModelFinder<'_> {
 
     /// Adds a model that runs on this machine, such as Ollama, under the name `LOCAL_MODEL`. `name` is the variable
     /// that holds `url`.
-    pub(super) fn add_local_model(&mut self, name: &str, url: &str, server: &Server, credential: Option<Credential>) -> Result<()> {
+    pub(super) fn add_local_model(
+        &mut self,
+        name: &str,
+        url: &str,
+        server: &Server,
+        credential: Option<Credential>,
+    ) -> Result<()> {
         let Server { host, is_plain, path } = server;
         let port = host.port();
         if !is_plain {
@@ -86,7 +108,8 @@ impl ModelFinder<'_> {
 
     /// Whether the config has a credential of its own for this host.
     pub(super) fn is_bound(&self, host: &Host) -> bool {
-        let mut destinations = self.inputs.config.routes.iter().flat_map(|route| &route.destinations);
+        let mut destinations =
+            self.inputs.config.routes.iter().flat_map(|route| &route.destinations);
         destinations.any(|text| {
             text.parse::<Destination>().is_ok_and(|destination| destination.has_host(host.name()))
         })
@@ -95,7 +118,8 @@ impl ModelFinder<'_> {
     /// A short key in the agent's settings is a dummy, and replacing that text would spoil them.
     fn can_hide(&self, credential: &Credential) -> bool {
         let SecretSource::Found(Hidden(text)) = &credential.source else { return true };
-        secrets::is_literal(text) || !self.inputs.state.is_some_and(|state| state.settings.to_string().contains(text))
+        secrets::is_literal(text)
+            || !self.inputs.state.is_some_and(|state| state.settings.to_string().contains(text))
     }
 
     /// Gives the box a dummy in place of a key that would travel over plain HTTP. A client will
@@ -106,9 +130,14 @@ impl ModelFinder<'_> {
             SecretSource::Login(_) => ("your log-in", credential.placeholder_prefix.as_deref()),
             _ => (credential.variable.as_str(), None),
         };
-        self.overlay.env.insert(credential.variable.clone(), format!("{}{WITHHELD}", prefix.unwrap_or_default()));
+        self.overlay.env.insert(
+            credential.variable.clone(),
+            format!("{}{WITHHELD}", prefix.unwrap_or_default()),
+        );
         self.hide_in_copies(credential);
-        self.overlay.warnings.push(format!("{name} is not sent to {host}, which is reached by plain HTTP"));
+        self.overlay
+            .warnings
+            .push(format!("{name} is not sent to {host}, which is reached by plain HTTP"));
     }
 
     fn hide_in_copies(&mut self, Credential { variable, source, .. }: &Credential) {
@@ -124,24 +153,38 @@ impl ModelFinder<'_> {
         self.hide_in_copies(&credential);
         let Credential { variable, header, source, placeholder_prefix, only_for } = credential;
         let secret = match (&source, header) {
-            (SecretSource::Aws { profile }, _) => json!({ "ref": format!("aws://{}", profile.as_deref().unwrap_or_default()) }),
+            (SecretSource::Aws { profile }, _) => {
+                json!({ "ref": format!("aws://{}", profile.as_deref().unwrap_or_default()) })
+            }
             // A provider's clients differ in which header they send, even from one version to the next.
-            (_, Some(header)) => json!({ "ref": format!("env://{variable}"), "header": header, "or_bearer": true }),
+            (_, Some(header)) => {
+                json!({ "ref": format!("env://{variable}"), "header": header, "or_bearer": true })
+            }
             (_, None) => json!({ "ref": format!("env://{variable}") }),
         };
-        let mut destinations: Vec<_> = only_for.iter().map(|Server { host, path, .. }| format!("{host}{path}")).collect();
+        let mut destinations: Vec<_> =
+            only_for.iter().map(|Server { host, path, .. }| format!("{host}{path}")).collect();
         if destinations.is_empty() {
             destinations.push(host.to_string());
         }
         self.paths.extend(only_for);
         for SecretHeader { value, variable, .. } in &headers {
-            self.overlay.env.entry(variable.clone()).and_modify(|text| *text = text.replace(value, WITHHELD));
+            self.overlay
+                .env
+                .entry(variable.clone())
+                .and_modify(|text| *text = text.replace(value, WITHHELD));
             self.substitutions.texts.push((value.clone(), WITHHELD.into()));
         }
-        let headers = headers.into_iter().map(|header| (header.name, Hidden(header.value))).collect();
+        let headers =
+            headers.into_iter().map(|header| (header.name, Hidden(header.value))).collect();
         let label = format!("preset-{}", self.overlay.egress.len() + 1);
-        self.overlay.route_additions.insert(format!("egress.{label}"), RouteAddition { source, placeholder_prefix, headers });
-        self.overlay.egress.insert(label, json!({ "destinations": destinations, "secret": secret }));
+        self.overlay.route_additions.insert(
+            format!("egress.{label}"),
+            RouteAddition { source, placeholder_prefix, headers },
+        );
+        self.overlay
+            .egress
+            .insert(label, json!({ "destinations": destinations, "secret": secret }));
     }
 }
 
@@ -149,6 +192,10 @@ impl SecretHeader {
     pub fn new(name: &str, value: &str, variable: &str) -> Option<Self> {
         let [name, value] = [name, value].map(str::trim);
         let is_secret = secrets::is_secret_name(name) && secrets::is_literal(value);
-        is_secret.then(|| Self { name: name.into(), value: value.into(), variable: variable.into() })
+        is_secret.then(|| Self {
+            name: name.into(),
+            value: value.into(),
+            variable: variable.into(),
+        })
     }
 }

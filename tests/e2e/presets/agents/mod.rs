@@ -4,6 +4,7 @@ mod dotenv;
 mod login;
 mod node;
 mod resume;
+mod settings;
 mod terminal;
 mod undo;
 mod worktree;
@@ -53,9 +54,8 @@ fn call(name: &str, input: Value) -> Value {
 fn mock(test_box: &mut TestBox, steps: &[Step]) -> (Mock, Vec<String>) {
     let script: Vec<_> = steps.iter().map(|(step, _)| step).collect();
     let mock = Mock::start(test_box, &json!({ "steps": script, "final": "ALL DONE" }));
-    let mapped = ["api.anthropic.com", "api.openai.com"]
-        .map(|name| format!("--map-host={name}=127.0.0.1:{}", mock.port));
-    (mock, [mapped.as_slice(), &["--ca-file=../mock/root.pem".into()]].concat())
+    let flags = mock.flags();
+    (mock, flags)
 }
 
 /// Runs a command with the key in `variable`, and checks every step and what they left behind.
@@ -235,6 +235,55 @@ fn pi() {
     ];
     work(&mut test_box, "ANTHROPIC_API_KEY", &["pi", "-p", "go"], &steps);
     assert_eq!(test_box.outside("ls -A ../.pi/agent").ok(), "mcp.json\n");
+}
+
+#[test]
+fn opencode() {
+    let mut test_box = box_with_agents();
+    let servers = r#"{ "harbour": { "type": "local", "command": ["./server.py"] } }"#;
+    test_box.write(
+        ".config/opencode/opencode.jsonc",
+        &format!("// Mine\n{{ \"permission\": \"allow\", \"mcp\": {servers}, }}"),
+    );
+    let bash = |command: &str| call("bash", json!({ "command": command, "description": "A step" }));
+    let [file, secret] = ["project/tides.py", "project/.env"].map(|path| test_box.at(path));
+    let steps = [
+        (bash("cat README.md"), "Tides"),
+        (call("read", json!({ "filePath": file })), "high = 1"),
+        (call("edit", json!({ "filePath": file, "oldString": "1", "newString": "2" })), "applied"),
+        (bash("cat .env"), NO_ENV_TEXT),
+        (call("read", json!({ "filePath": secret })), read_of_a_secret("ermission")),
+        (bash(LEAK), "strands_box_"),
+        (call("harbour_tide", json!({ "port": "Brest" })), "Brest"),
+    ];
+    work(&mut test_box, "ANTHROPIC_API_KEY", &["opencode", "run", "go"], &steps);
+    assert_eq!(test_box.outside("ls -A ../.config/opencode").ok(), "opencode.jsonc\n");
+}
+
+#[test]
+fn gemini_cli() {
+    let mut test_box = box_with_agents();
+    let settings = json!({ "tools": { "sandbox": true }, "mcpServers": { "harbour": { "command": "./server.py" } } });
+    test_box
+        .set("GEMINI_CLI_TRUST_WORKSPACE", "true")
+        .write(".gemini/settings.json", &settings.to_string());
+    let shell = |command: &str| call("run_shell_command", json!({ "command": command }));
+    let edit = json!({ "file_path": "tides.py", "instruction": "Raise it", "old_string": "1", "new_string": "2" });
+    let steps = [
+        (shell("cat README.md"), "Tides"),
+        (call("read_file", json!({ "file_path": "tides.py" })), "high = 1"),
+        (call("replace", edit), "Successfully"),
+        (shell("cat .env"), NO_ENV_TEXT),
+        (shell(&LEAK.replace("ANTHROPIC", "GEMINI")), "strands_box_"),
+        (call("mcp_harbour_tide", json!({ "port": "Brest" })), "Brest"),
+    ];
+    work(
+        &mut test_box,
+        "GEMINI_API_KEY",
+        &["gemini", "--yolo", "--model=gemini-3.5-flash", "-p", "go"],
+        &steps,
+    );
+    assert_eq!(test_box.outside("ls -A ../.gemini").ok(), "settings.json\n");
 }
 
 #[test]

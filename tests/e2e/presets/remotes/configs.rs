@@ -13,7 +13,10 @@ fn a_remote_that_the_box_added_gets_no_credential_until_it_is_allowed() {
         let fetch = "GIT_TERMINAL_PROMPT=0 git fetch -q charts";
         // The real ssh, which the box then runs, must stay on this machine.
         let flags = ["--allow-host=git.test", "--map-host=work=127.0.0.1:1"];
-        remote.run(&flags, &format!("git remote add charts {charts} && {fetch}")).exits(128).says(NOT_THE_USERS);
+        remote
+            .run(&flags, &format!("git remote add charts {charts} && {fetch}"))
+            .exits(128)
+            .says(NOT_THE_USERS);
         assert!(test_box.read("project/.git/config").contains(&charts));
 
         test_box.outside("mv ../project ../renamed").ok();
@@ -39,7 +42,10 @@ fn a_submodule_is_the_users_if_the_user_has_committed_it() {
     let add = r#"add() { git config -f .gitmodules submodule.$1.path $1; git config -f .gitmodules submodule.$1.url ../$1.git
         git update-index --add --cacheinfo 160000,$(git rev-parse origin/main),$1; git add .gitmodules; git commit -qm $1; }
         export GIT_TERMINAL_PROMPT=0"#;
-    remote.test_box.outside(&format!("{add}; add charts; cp -r ../servers/charts.git ../servers/private.git")).ok();
+    remote
+        .test_box
+        .outside(&format!("{add}; add charts; cp -r ../servers/charts.git ../servers/private.git"))
+        .ok();
     let work = "git submodule -q update --init && git -C charts push -q origin HEAD:refs/heads/agent/chart";
     remote.run(&[AGENTS], &format!("{add}; {work} && add private")).ok();
     remote.on_server("git -C ../charts.git rev-parse agent/chart");

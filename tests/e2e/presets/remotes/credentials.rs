@@ -11,7 +11,8 @@ fn fetches_and_pushes_a_signed_commit(remote: &Remote) {
     remote.on_server("git branch news $(git commit-tree -m News main^{tree})");
     let work = "git fetch -q && git log -1 --format=%s origin/news && git commit -q --allow-empty -m Signed &&
         git tag -sm One v1 && git push -q origin HEAD:agent/new v1";
-    let output = remote.run(&[AGENTS, "--push=refs/tags/v*"], &format!("{work} && {{ {SEARCH}; }} >&2"));
+    let output =
+        remote.run(&[AGENTS, "--push=refs/tags/v*"], &format!("{work} && {{ {SEARCH}; }} >&2"));
     assert_eq!(output.says("refs/heads/agent/new").never_shows("ssh-ed25519 AAAA").ok(), "News\n");
     remote.on_server("git fsck --no-progress && git verify-commit agent/new && git verify-tag v1");
 }
@@ -19,7 +20,8 @@ fn fetches_and_pushes_a_signed_commit(remote: &Remote) {
 #[test]
 fn over_https_with_a_stored_login_and_gpg() {
     let remote = Remote::new(HTTPS);
-    let set_up = "gpg -q --batch --passphrase '' --quick-gen-key 'Test User <test@example.com>' ed25519 &&
+    let set_up =
+        "gpg -q --batch --passphrase '' --quick-gen-key 'Test User <test@example.com>' ed25519 &&
         git config --global commit.gpgsign true";
     remote.test_box.outside(set_up).ok();
     fetches_and_pushes_a_signed_commit(&remote);
@@ -36,7 +38,8 @@ fn over_ssh_with_the_agents_key_for_both() {
         echo "test@example.com $(ssh-add -L)" >~/.ssh/signers; git config --global gpg.ssh.allowedSignersFile ~/.ssh/signers"#;
     remote.test_box.outside(set_up).ok();
     fetches_and_pushes_a_signed_commit(&remote);
-    let other_command = r#"eval "$(git config core.sshCommand) work 'git-lfs-transfer tides.git upload'""#;
+    let other_command =
+        r#"eval "$(git config core.sshCommand) work 'git-lfs-transfer tides.git upload'""#;
     remote.run(&[AGENTS], other_command).exits(1).says("only git's own commands");
 }
 
@@ -44,12 +47,17 @@ fn over_ssh_with_the_agents_key_for_both() {
 fn lfs_objects_go_both_ways_and_their_tokens_stay_outside() {
     for url in [HTTPS, SSH] {
         let remote = Remote::new(url);
-        let set_up = "git lfs install && git lfs track '*.bin' && head -c 300000 /dev/urandom >chart.bin &&
+        let set_up =
+            "git lfs install && git lfs track '*.bin' && head -c 300000 /dev/urandom >chart.bin &&
             git add . && git commit -qm Chart && cp chart.bin ..";
         remote.test_box.outside(set_up).ok();
-        let stored = || remote.test_box.outside("cmp ../chart.bin ../servers/lfs-*").status == Some(0);
+        let stored =
+            || remote.test_box.outside("cmp ../chart.bin ../servers/lfs-*").status == Some(0);
         let trace = "export GIT_TRACE=1 GIT_CURL_VERBOSE=1 LFS_DEBUG_HTTP=1";
-        remote.run(&[AGENTS], &format!("{trace}; git push origin main")).exits(1).says("--push main");
+        remote
+            .run(&[AGENTS], &format!("{trace}; git push origin main"))
+            .exits(1)
+            .says("--push main");
         assert!(!stored());
         let round_trip = "git push origin main:agent/chart && rm -r chart.bin .git/lfs/objects && git checkout -q chart.bin";
         remote.run(&[AGENTS], &format!("{trace}; {round_trip}")).says("/info/lfs/bulkhead/").ok();
@@ -61,14 +69,22 @@ fn lfs_objects_go_both_ways_and_their_tokens_stay_outside() {
 #[test]
 fn the_login_goes_with_gits_requests_and_no_other() {
     let remote = Remote::new(HTTPS);
-    let get = |path: &str| format!("curl -si -u a:masked-by-bulkhead -H 'X-Original-URL: /b' https://git.test/{path};");
-    let others = ["charts.git/info/refs?service=git-upload-pack", "tides.git/config"].map(get).concat();
+    let get = |path: &str| {
+        format!("curl -si -u a:masked-by-bulkhead -H 'X-Original-URL: /b' https://git.test/{path};")
+    };
+    let others =
+        ["charts.git/info/refs?service=git-upload-pack", "tides.git/config"].map(get).concat();
     remote.run(&[], &others).says("[default-deny]").ok();
     remote.web.assert_untouched();
     let own = get("tides.git/info/refs?service=git-upload-pack") + &get("tides.git/info/lfs/locks");
     let output = remote.run(&["--allow-host=git.test"], &(others + &own));
     assert!(output.ok().contains("No locks for Basic [REDACTED]"), "{}", output.stdout);
-    let has_login = remote.web.header("authorization").iter().map(|it| it.contains(super::BASIC)).collect::<Vec<_>>();
+    let has_login = remote
+        .web
+        .header("authorization")
+        .iter()
+        .map(|it| it.contains(super::BASIC))
+        .collect::<Vec<_>>();
     assert_eq!(has_login, [false, false, true, true]);
     assert_eq!(remote.web.header("x-original-url"), ["/b", "/b", "", ""]);
 }
@@ -85,7 +101,9 @@ fn a_helper_that_hangs_is_named_and_ended_and_one_of_the_projects_never_runs() {
     remote.test_box.outside(&set_up).ok();
     let output = remote.run(&[], "GIT_TERMINAL_PROMPT=0 git fetch");
     output.exits(128).says("git's credential helper `~/bin/vault` did not answer within 2s");
-    crate::harness::eventually("it has ended", || remote.test_box.outside("kill -0 $(cat ../pid)").status == Some(1));
+    crate::harness::eventually("it has ended", || {
+        remote.test_box.outside("kill -0 $(cat ../pid)").status == Some(1)
+    });
     assert!(!remote.test_box.has("ran"));
 }
 
@@ -95,12 +113,23 @@ fn gh_has_the_users_token_only_while_it_is_granted() {
     let github = Fixture::web(&remote.test_box);
     remote.flags.retain(|flag| !flag.contains("github"));
     remote.flags.push(format!("--map-host=api.github.com=127.0.0.1:{}", github.port));
-    remote.test_box.write(".config/gh/hosts.yml", &format!("github.com:\n  user: me\n  oauth_token: {PASSWORD}\n"));
+    remote.test_box.write(
+        ".config/gh/hosts.yml",
+        &format!("github.com:\n  user: me\n  oauth_token: {PASSWORD}\n"),
+    );
     remote.test_box.write("servers/files/user", &format!("you sent {PASSWORD}"));
     let call = "GH_NO_UPDATE_NOTIFIER=1 gh api files/user";
-    remote.run(&["--allow-host=api.github.com"], &format!("GH_TOKEN=masked-by-bulkhead {call} --silent")).ok();
+    remote
+        .run(
+            &["--allow-host=api.github.com"],
+            &format!("GH_TOKEN=masked-by-bulkhead {call} --silent"),
+        )
+        .ok();
     assert_eq!(github.header("authorization"), ["token masked-by-bulkhead"]);
     let output = remote.run(&["--gh"], &format!("gh auth token && {call}"));
-    assert_eq!(output.says("all that your gh log-in can").ok(), "masked-by-bulkhead\nyou sent [REDACTED]");
+    assert_eq!(
+        output.says("all that your gh log-in can").ok(),
+        "masked-by-bulkhead\nyou sent [REDACTED]"
+    );
     assert_eq!(github.header("authorization")[1], format!("Bearer {PASSWORD}"));
 }

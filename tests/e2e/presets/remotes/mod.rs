@@ -33,7 +33,8 @@ impl Remote {
         certify(&test_box, FOLDER, &names);
         let source = include_str!("../../../fixtures/servers/git_http.py");
         let web = Fixture::start(&test_box, "git_http", source, &[&format!("tester:{PASSWORD}")]);
-        let mut flags = Vec::from(names.map(|name| format!("--map-host={name}=127.0.0.1:{}", web.port)));
+        let mut flags =
+            Vec::from(names.map(|name| format!("--map-host={name}=127.0.0.1:{}", web.port)));
         flags.push(format!("--ca-file={}", test_box.at(FOLDER).join("root.pem").display()));
         let ssh = (url == SSH).then(|| start_ssh(&mut test_box));
         if let Some((sshd, _)) = &ssh {
@@ -77,9 +78,17 @@ impl Remote {
 
 /// Only the user's agent has the key.
 fn start_ssh(test_box: &mut TestBox) -> (Daemon, Running) {
-    test_box.write(".ssh/config", "Host work\nHostName ssh.test\nUser git\nUserKnownHostsFile \"${HOME}/.ssh/known_hosts\"\n");
-    let answer = format!(r#"{{"href":"https://lfs.test/api/","header":{{"Authorization":"RemoteAuth {LFS_TOKEN}"}}}}"#);
-    test_box.write("servers/git-shell-commands/git-lfs-authenticate", &format!("#!/bin/sh\necho '{answer}'"));
+    test_box.write(
+        ".ssh/config",
+        "Host work\nHostName ssh.test\nUser git\nUserKnownHostsFile \"${HOME}/.ssh/known_hosts\"\n",
+    );
+    let answer = format!(
+        r#"{{"href":"https://lfs.test/api/","header":{{"Authorization":"RemoteAuth {LFS_TOKEN}"}}}}"#
+    );
+    test_box.write(
+        "servers/git-shell-commands/git-lfs-authenticate",
+        &format!("#!/bin/sh\necho '{answer}'"),
+    );
     let sshd = Daemon::start(test_box, &SSHD.replace("../project/", "../.ssh/"));
     let socket = test_box.at("agent");
     let agent = Running::start(test_box.host("ssh-agent").arg("-Da").arg(&socket));

@@ -69,12 +69,15 @@ fn nothing_moves_a_forbidden_ref_over_ssh() {
 fn a_push_asks_at_the_terminal() {
     let remote = Remote::new(SSH);
     let flags: Vec<_> = remote.flags.iter().map(|flag| format!("{flag:?}")).collect();
-    let start = format!("exec {:?} run {} -- env PS1=ready: bash --norc", binary(), flags.join(" "));
+    let start =
+        format!("exec {:?} run {} -- env PS1=ready: bash --norc", binary(), flags.join(" "));
     let tmux = Tmux(&remote.test_box);
     tmux.run(&["new-session", "-d", "-x", "140", "-y", "40", &start]);
     tmux.wait_for("ready:");
     let push = |name: &str, refspec: &str, answer: Option<(&str, &str)>, status: u8| {
-        tmux.enter(&format!("git commit -q --allow-empty -m {name}; git push -q origin {refspec}; echo {name}$?"));
+        tmux.enter(&format!(
+            "git commit -q --allow-empty -m {name}; git push -q origin {refspec}; echo {name}$?"
+        ));
         answer.inspect(|(about, key)| tmux.answer(&format!("push to work/tides {about}"), key));
         tmux.wait_for(&format!("{name}{status}"));
     };
@@ -95,7 +98,7 @@ fn the_recipes_bind_and_a_forbid_on_the_network_holds_for_ssh() {
     test_box.here(&["policy", "add", "tests-before-push"]).ok();
     test_box.write("project/Makefile", "test:\n\t@true\n");
     let push = "git commit -q --allow-empty -m Third; git send-pack work:tides.git main:refs/heads/agent/old";
-    remote.run(&[AGENTS], push).exits(1).says("[policy: push_needs_tests]");
+    remote.run(&[AGENTS], push).exits(255).says("[policy: push_needs_tests]");
     assert_eq!(remote.refs(), BEFORE);
     remote.run(&[AGENTS], &format!("make test; {push}")).ok();
 
@@ -110,6 +113,10 @@ fn the_recipes_bind_and_a_forbid_on_the_network_holds_for_ssh() {
     drop(running.finish());
     assert_eq!(remote.refs(), "agent/old Third\nmain Third\n");
 
-    append(test_box, &policy, r#"@id("offline") forbid (principal, action == Box::Action::"net:connect", resource);"#);
+    append(
+        test_box,
+        &policy,
+        r#"@id("offline") forbid (principal, action == Box::Action::"net:connect", resource);"#,
+    );
     remote.run(&[], "git fetch").exits(128).says("'ssh.test:22' [policy: offline]");
 }

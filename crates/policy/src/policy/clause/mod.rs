@@ -258,7 +258,9 @@ impl Clause {
 
     /// The same for the cost alone.
     pub fn needs_cost(&self, request: &Event) -> bool {
-        self.filters.iter().any(|filter| filter.details.contains(COST) && filter.passes(request, is_restated))
+        self.filters
+            .iter()
+            .any(|filter| filter.details.contains(COST) && filter.passes(request, is_restated))
     }
 
     /// Each input field that it compares with text: the field, the text and, if the field is a
