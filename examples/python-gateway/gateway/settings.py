@@ -39,11 +39,13 @@ _HOST = {"ip", "name", "port"}
 _NAMES = {
     "aws": "an aws:// secret",
     "basic_auth": 'secret.placement = "basic_auth"',
+    "git_socket": "a rule on git:push",
     "http": "an upstream proxy (set network.upstream_proxy = false)",
     "https": "an upstream proxy (set network.upstream_proxy = false)",
     "mcp_servers": "an [mcp] server over HTTP",
     "param": 'secret.placement = "query_param"',
-    "renewed": "a secret that is read at each request (file:// or aws://)",
+    "prices": "a rule on cost_micros",
+    "renewed": "a secret that is read at each request (a log-in, file:// or aws://)",
     "targets": "[telemetry]",
     "tunnels": "network.tunnels",
 }

@@ -124,9 +124,12 @@ pub(crate) fn egress_setup(
             egress_setup::Field { name, destinations, json, form, scale }
         });
     let granted_file = granted_file_of(context, Service::EGRESS);
+    // A replacement must refuse a field that it does not know, so it gets only those that the rules need.
+    let is_replaced = config.checkpoints.contains_key(Service::EGRESS.name);
+    let rules = config.rules() + &config.added_rules;
     EgressSetup {
         fields: fields.collect(),
-        prices: config.all_prices(),
+        prices: if !is_replaced || rules.contains("cost_micros") { config.all_prices() } else { Vec::new() },
         targets: targets.collect(),
         relays_to_log: config.logs_agent_telemetry,
         box_id: box_id.into(),
@@ -144,7 +147,7 @@ pub(crate) fn egress_setup(
             .collect(),
         mcp_socket: context.inside(mcp::HTTP_SOCKET),
         // A gateway that runs alone has no git checkpoint to ask, and so refuses what a rule on git could forbid.
-        git_socket: if context.run.is_some() || config.rules().contains("\"git:push\"") {
+        git_socket: if !granted_file.is_empty() || rules.contains("\"git:push\"") {
             context.inside(git::HTTP_SOCKET)
         } else {
             String::new()

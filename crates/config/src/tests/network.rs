@@ -86,7 +86,7 @@ fn a_key_that_does_not_fit_its_secret_is_refused() {
         ),
         ("ref = 'env://K', env = 'L'", "`secret.env` does not go with an `env://` secret"),
         ("ref = 'file://k', env = 'PATH'", "is set by the box itself"),
-        ("ref = 'aws://'", "must refer to a secret"),
+        ("ref = 'file://'", "must refer to a secret"),
         ("ref = 'env://K', holders = []", "`secret.holders` is empty"),
         ("ref = 'env://K', holders = ['git']", "name any of agent, shell"),
     ] {
