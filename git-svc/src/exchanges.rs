@@ -37,7 +37,7 @@ pub fn serve(checkpoint: &Checkpoint, gateway: &Channel) -> Result<(), ChannelEr
             let body = BufReader::new(unframed(gateway)?);
             let body: Box<dyn Read> =
                 if push.is_gzipped { Box::new(GzDecoder::new(body)) } else { Box::new(body) };
-            return match Push::receive(checkpoint, &requester, None, body) {
+            return match Push::receive(checkpoint, &requester, Vec::new(), body) {
                 Ok(push) => {
                     answer(Passage::Forward(Forward {
                         is_permitted: push.is_permitted,

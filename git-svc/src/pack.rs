@@ -1,7 +1,7 @@
 //! Keeps the pack of a push until its verdict, checks that it is whole, and finds its commits.
 
 use std::collections::{HashMap, HashSet};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::time::{Duration, Instant};
 
 use gix_hash::ObjectId;
@@ -11,11 +11,13 @@ use gix_pack::data::input::{BytesToEntriesIter, EntryDataMode, Mode};
 use tempfile::NamedTempFile;
 
 use crate::ancestry::{Graph, MAX_COMMIT_BYTES};
+use crate::checkpoint::PUSH_TIMEOUT;
 
 /// What GitHub takes in one push.
 const MAX_PACK_BYTES: u64 = 2 << 30;
 const HEADER_BYTES: u64 = 12;
-/// For unpacking it, and again for decoding its commits. A small pack can take very long.
+const BUFFER_BYTES: usize = 64 << 10;
+/// For decoding its commits. A small pack can take very long.
 const TIMEOUT: Duration = Duration::from_secs(300);
 /// Further commits are not looked at, and so prove nothing.
 const MAX_COMMITS: usize = 1_000_000;
@@ -39,18 +41,50 @@ pub enum PackError {
     TooLarge,
 }
 
+/// Writes what is read to a file.
+struct Copying<R> {
+    source: R,
+    file: NamedTempFile,
+    bytes: u64,
+    /// The parser would report it as a malformed pack.
+    failure: Option<PackError>,
+}
+
+impl<R: Read> Read for Copying<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        self.bytes += length as u64;
+        let written = self.file.write_all(buffer.get(..length).unwrap_or_default());
+        let failure = written
+            .err()
+            .map(PackError::Io)
+            .or((self.bytes > MAX_PACK_BYTES).then_some(PackError::TooLarge));
+        self.failure = self.failure.take().or(failure);
+        Ok(if self.failure.is_some() { 0 } else { length })
+    }
+}
+
 impl Pack {
-    /// Reads `source` to its end.
+    /// Stops at the pack's end. The stream may stay open, since a daemon that a hook has started inherits it.
     pub fn spool(source: impl Read, folder: &str, hash: gix_hash::Kind) -> Result<Self, PackError> {
-        let mut file = NamedTempFile::new_in(folder)?;
-        let bytes = io::copy(&mut source.take(MAX_PACK_BYTES + 1), &mut file)?;
-        if bytes > MAX_PACK_BYTES {
-            return Err(PackError::TooLarge);
-        }
-        let content = BufReader::new(file.reopen()?);
-        let entries =
-            BytesToEntriesIter::new_from_header(content, Mode::Verify, EntryDataMode::Ignore, hash);
-        let deadline = Instant::now() + TIMEOUT;
+        let mut copying =
+            Copying { source, file: NamedTempFile::new_in(folder)?, bytes: 0, failure: None };
+        let read = Self::read(BufReader::with_capacity(BUFFER_BYTES, &mut copying), hash);
+        let Copying { file, failure, .. } = copying;
+        let (bytes, candidates) = failure.map_or(read, Err)?;
+        file.as_file().set_len(bytes)?;
+        Ok(Self { file, bytes, hash, candidates })
+    }
+
+    /// Returns the pack's length, and the entries that may be commits.
+    fn read(mut content: impl BufRead, hash: gix_hash::Kind) -> Result<(u64, Vec<u64>), PackError> {
+        let entries = BytesToEntriesIter::new_from_header(
+            &mut content,
+            Mode::Verify,
+            EntryDataMode::Ignore,
+            hash,
+        );
+        let deadline = Instant::now() + PUSH_TIMEOUT;
         let mut end = HEADER_BYTES;
         let mut candidates = HashSet::new();
         for entry in entries.map_err(|_| PackError::Malformed)? {
@@ -70,12 +104,15 @@ impl Pack {
                 return Err(PackError::TooLarge);
             }
         }
-        if end + hash.len_in_bytes() as u64 != bytes {
-            return Err(PackError::Malformed);
+        // The checksum is read with the last entry, so that of an empty pack is still to come.
+        if end == HEADER_BYTES {
+            content
+                .read_exact(&mut vec![0; hash.len_in_bytes()])
+                .map_err(|_| PackError::Malformed)?;
         }
         let mut candidates = Vec::from_iter(candidates);
         candidates.sort_unstable();
-        Ok(Self { file, bytes, hash, candidates })
+        Ok((end + hash.len_in_bytes() as u64, candidates))
     }
 
     pub fn open(&self) -> io::Result<std::fs::File> {

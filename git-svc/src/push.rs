@@ -40,7 +40,7 @@ impl Push {
     pub fn receive(
         checkpoint: &Checkpoint,
         requester: &Requester<'_>,
-        first: Option<Ask>,
+        first: Vec<Ask>,
         mut source: impl Read,
     ) -> Result<Self, git_passage::Refusal> {
         let commands = Commands::read(&mut source);
@@ -57,7 +57,7 @@ impl Push {
             return Err(refuse(checkpoint, requester, &commands, &PushError::Options));
         }
         let mut graph = None;
-        let mut asks = Vec::from_iter(first);
+        let mut asks = first;
         for command in &commands.list {
             let operation = operation(command, || {
                 let graph = graph.get_or_insert_with(|| {
@@ -74,6 +74,10 @@ impl Push {
             asks.push(Ask { intermediate: true, ..requester.fetch() });
         }
         match checkpoint.decide(requester, asks) {
+            Ok(_) if !note_tips(checkpoint, &commands) => Err(reported(
+                &commands,
+                "the push is refused, since it could not be recorded".into(),
+            )),
             Ok(is_permitted) => Ok(Self { commands, pack, is_permitted }),
             Err(refusal) => Err(reported(&commands, refusal.to_string())),
         }
@@ -122,6 +126,14 @@ fn is_a_fast_forward(checkpoint: &Checkpoint, graph: &mut Graph, command: &Comma
         tracing::debug!(%error, "some of the project's commits were not read");
     }
     graph.prove(command.old, command.new).is_ok()
+}
+
+/// Returns whether the launcher has noted that these commits are the box's.
+fn note_tips(checkpoint: &Checkpoint, commands: &Commands) -> bool {
+    let tips = commands.list.iter().filter(|it| !it.new.is_null()).map(|it| it.new.to_string());
+    let noted = checkpoint
+        .call_launcher(Call::Pushing(Commits { tips: tips.collect(), known: String::new() }));
+    noted.is_ok_and(|(reply, ..)| reply.result.is_none())
 }
 
 /// Logs a refusal that no permit lifts.

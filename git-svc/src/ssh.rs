@@ -36,7 +36,7 @@ pub fn serve(
         None => format!("{}:{path}", call.destination),
     };
     let (found, ..) = checkpoint.call_launcher(Call::FindRemote(url.clone()))?;
-    let Some(Remote { host, repository, server: Some(server) }) = found.remote else {
+    let Some(Remote { host, written_host, repository, servers }) = found.remote else {
         return Ok(found.result.unwrap_or_default());
     };
     match service.as_str() {
@@ -44,7 +44,7 @@ pub fn serve(
         // The server's answer would hold a token. The gateway asks for that itself, when it sees this stand-in.
         "git-lfs-authenticate" => {
             return Ok(GitReply::success(format!(
-                r#"{{"href":"https://{host}/{repository}.git/info/lfs","header":{{"Authorization":"Bearer {MASK}"}}}}"#
+                r#"{{"href":"https://{written_host}/{repository}.git/info/lfs","header":{{"Authorization":"Bearer {MASK}"}}}}"#
             )));
         }
         _ => {
@@ -66,9 +66,20 @@ pub fn serve(
             client.send(&reply).is_ok()
         },
     };
-    let connect = Ask { needs_no_permit: true, ..requester.ask(Input::Connect(server)) };
+    // The log and history get the connection once, and a forbid on any of its addresses stops it.
+    let connect = |server| Ask {
+        needs_no_permit: true,
+        intermediate: true,
+        no_outcome: true,
+        ..requester.ask(Input::Connect(server))
+    };
+    let still_open: Vec<_> = servers.into_iter().map(connect).collect();
+    let mut asks = [vec![requester.fetch()], still_open.clone()].concat();
+    asks.last_mut()
+        .into_iter()
+        .for_each(|last| (last.intermediate, last.no_outcome) = (false, false));
     // A push begins by reading the remote's refs.
-    if let Err(refusal) = checkpoint.decide(&requester, vec![requester.fetch(), connect.clone()]) {
+    if let Err(refusal) = checkpoint.decide(&requester, asks) {
         return Ok(GitReply::failure(refusal));
     }
     let start = StartSsh { url, service: service.clone(), protocol: call.protocol.clone() };
@@ -94,7 +105,6 @@ pub fn serve(
         })?;
         let sent = if service == RECEIVE_PACK && !greeting.is_empty() {
             // The policy may have closed the network since the connection was made.
-            let still_open = Ask { intermediate: true, no_outcome: true, ..connect };
             hold_push(checkpoint, &requester, still_open, &git, &server)
         } else {
             io::copy(&mut &git, &mut &server).map(|_| None)
@@ -126,7 +136,7 @@ fn first_bytes(mut server: &UnixStream, timeout: Duration) -> io::Result<Vec<u8>
 fn hold_push(
     checkpoint: &Checkpoint,
     requester: &Requester<'_>,
-    first: Ask,
+    first: Vec<Ask>,
     mut git: &UnixStream,
     mut server: &UnixStream,
 ) -> io::Result<Option<String>> {
@@ -136,7 +146,7 @@ fn hold_push(
     if io::BufRead::fill_buf(&mut source)?.is_empty() {
         return server.write_all(NOTHING_TO_PUSH).map(|()| None);
     }
-    match Push::receive(checkpoint, requester, Some(first), source) {
+    match Push::receive(checkpoint, requester, first, source) {
         Ok(push) => push.send(server).map(|()| None),
         Err(refusal) => {
             // A client that is still writing its pack would never come to read the report.

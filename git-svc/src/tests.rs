@@ -100,14 +100,20 @@ fn a_pack_that_is_cut_changed_or_continued_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let list = history(folder.path(), "sha1").join("\n") + "\n";
     let whole = git(folder.path(), "pack-objects -q --revs --stdout", &list);
+    let followed = [&whole, b"more".as_slice()].concat();
+    let kept = Pack::spool(&*followed, folder.path().to_str().unwrap(), Kind::Sha1).unwrap();
+    assert_eq!(
+        [kept.bytes, kept.open().unwrap().metadata().unwrap().len()],
+        [whole.len() as u64; 2]
+    );
     let mut random = fastrand::Rng::with_seed(3);
     for _ in 0..200 {
         let mut pack = whole.clone();
         let place = random.usize(..pack.len());
-        match random.u8(..3) {
-            0 => pack.truncate(place),
-            1 => pack[place] ^= random.u8(1..),
-            _ => pack.push(random.u8(..)),
+        if random.bool() {
+            pack.truncate(place);
+        } else {
+            pack[place] ^= random.u8(1..);
         }
         assert!(
             Pack::spool(&*pack, folder.path().to_str().unwrap(), Kind::Sha1).is_err(),

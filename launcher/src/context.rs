@@ -48,6 +48,9 @@ pub(crate) struct LaunchContext<'a> {
     pub reviewer: Option<Channel>,
     /// The git remotes that the user has set, as the gateway knows them.
     pub git_remotes: Vec<String>,
+    /// What git in the box needs, beyond the settings in its home.
+    pub git_variables: Vec<(String, String)>,
+    pub git_warnings: Vec<String>,
     pub grants: Grants,
     /// What `grants` gave when the config was loaded.
     pub first_grants: InForce,
@@ -79,6 +82,8 @@ impl<'a> LaunchContext<'a> {
             run: None,
             reviewer: None,
             git_remotes: Vec::new(),
+            git_variables: Vec::new(),
+            git_warnings: Vec::new(),
             grants: Grants::default(),
             first_grants: InForce::default(),
             has_a_person: false,

@@ -15,11 +15,12 @@ pub(crate) fn access<'a>(
     reviewer: &Reviewer,
     grants: Grants,
 ) -> GitAccess<'a> {
-    // They are read at each call, so a revocation holds at once. A file that cannot be read grants nothing.
+    // They are read at each call, so a revocation holds at once.
     let granted = move || {
-        let in_force = grants.read(host_env).or_else(|_| grants.of_this_run().read(host_env));
-        let grants = in_force.unwrap_or_default().grants;
+        let in_force = grants.now(host_env);
+        let grants = &in_force.grants;
         Granted {
+            writable: in_force.writable(),
             remotes: grants.iter().filter_map(Grant::remote).collect(),
             gh: grants.contains(&Grant::Gh),
         }

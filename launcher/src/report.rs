@@ -33,7 +33,9 @@ pub(crate) fn compose(
         }
     }
 
-    let mut warnings = [config.warnings.as_slice(), &policy.warnings, &plan.warnings].concat();
+    let mut warnings =
+        [config.warnings.as_slice(), &policy.warnings, &plan.warnings, &plan.context.git_warnings]
+            .concat();
     warnings.extend(bypasses(config, &policy.file_forbids, &plan.governed));
     warnings.extend(policy.file_forbids.iter().flat_map(|forbid| undecided_places(forbid, plan)));
     if !context.host.clock_ahead.is_zero() {

@@ -140,7 +140,7 @@ fn start_and_run(
     let git_access = git::access(config, operator, preset.as_ref(), &reviewer, grants.clone());
     let (questions, checkpoints_end) = Channel::pair()?;
     let prompt = Prompt::new(&config.box_dir, config.checkout.is_some(), operator);
-    let mut fetcher = Fetcher::new(config, operator, &host)?;
+    let mut fetcher = Fetcher::new(config, operator, &host, grants.clone())?;
     let (secret_requests, supervisors_end) = Channel::pair()?;
     let context = LaunchContext {
         run: Some(run.clone()),
@@ -162,6 +162,7 @@ fn start_and_run(
         preset: preset.as_ref(),
         is_one_command,
         git_remotes: git_access.remote_keys(),
+        git_warnings: git_access.warnings(),
         grants,
         first_grants,
         has_a_person: prompt.is_some(),
@@ -285,6 +286,7 @@ impl Supervisor {
         let box_dir = open_box_dir(context.config)?;
         record_run(&context)?;
         let runtime_dir = make_runtime_dir(&mut context)?;
+        context.git_variables = git_access.variables_for_the_box(&context.inside(ALIAS));
         if let Some(slot) = &slot {
             slot.share_placeholders(context.config, &mut context.credentials)?;
             slot.share_rules(context.config, context.operator)?;

@@ -15,6 +15,7 @@ use bulkhead_preset::{TrustedPaths, aws};
 use bulkhead_proto::Channel;
 use bulkhead_proto::v1::{ReadSecret, Secret};
 
+use crate::grants::Grants;
 use crate::host::Host;
 use crate::{Result, test_switch};
 
@@ -28,6 +29,7 @@ const FORCED_RENEWAL_INTERVAL: Duration = Duration::from_secs(60);
 pub(crate) struct Fetcher<'a> {
     config: &'a Config,
     programs: Programs<'a>,
+    grants: Grants,
     credential_program: PathBuf,
     network: fetch::Network,
     /// By the route's name.
@@ -48,7 +50,12 @@ pub(crate) fn helper_timeout() -> Duration {
 }
 
 impl<'a> Fetcher<'a> {
-    pub fn new(config: &'a Config, host_env: &'a HostEnv, host: &Host) -> Result<Self> {
+    pub fn new(
+        config: &'a Config,
+        host_env: &'a HostEnv,
+        host: &Host,
+        grants: Grants,
+    ) -> Result<Self> {
         let proxy = config.read_upstream_proxy()?;
         Ok(Self {
             config,
@@ -56,6 +63,7 @@ impl<'a> Fetcher<'a> {
                 trusted_paths: TrustedPaths::new(config, host_env),
                 timeout: helper_timeout(),
             },
+            grants,
             credential_program: host.credential_program(),
             network: fetch::Network {
                 hosts: config.network.hosts.clone(),
@@ -103,6 +111,8 @@ impl<'a> Fetcher<'a> {
                 return answer.clone();
             }
         }
+        let trusted_paths = &mut self.programs.trusted_paths;
+        trusted_paths.add_writable(self.grants.now(trusted_paths.host_env).writable());
         let may_force =
             self.last_forced_renewal.is_none_or(|time| time.elapsed() > FORCED_RENEWAL_INTERVAL);
         let rejected = rejected.filter(|_| may_force);
@@ -147,9 +157,10 @@ impl<'a> Fetcher<'a> {
     /// No error quotes what the program has printed.
     fn run_command(
         &self,
-        SecretCommand { name, words, field, variables, .. }: &SecretCommand,
+        SecretCommand { name, words, files, field, variables, .. }: &SecretCommand,
     ) -> Answer {
         let (program, arguments) = words.split_first().ok_or("the command is empty")?;
+        self.programs.check(name, files).map_err(|error| error.to_string())?;
         let is_passed = |variable: &str| {
             variables.iter().any(|it| {
                 it.strip_suffix('*').map_or(variable == it, |start| variable.starts_with(start))
@@ -189,6 +200,12 @@ impl<'a> Fetcher<'a> {
         let name = profile
             .as_ref()
             .map_or("AWS's default chain".into(), |name| format!("the AWS profile {name}"));
+        let trusted_paths = &self.programs.trusted_paths;
+        let files = trusted_paths
+            .files_named_in(&aws::processes(trusted_paths, profile.as_deref()).join(" "));
+        self.programs
+            .check(&format!("the credential_process of {name}"), &files)
+            .map_err(|error| error.to_string())?;
         self.ask(Wanted::Aws { profile, config, credentials }, &name)
     }
 

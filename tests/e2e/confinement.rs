@@ -84,14 +84,14 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
         test_box.write("private", SECRET).write(".ssh/key", SECRET);
         let output = run(
             r#"cd ~; find . /.bulkhead -path ./project -prune -o ! -type d -print | sort
-            find / -regex "/\(proc\|usr\|etc\|sys\|lib.*\)" -prune -o -print | while read -r path; do [ -S "$path" ] && echo "$path"; done
+            find / -regex "/\(proc\|usr\|etc\|sys\|lib.*\)" -prune -o -print | while read -r path; do [ -S "$path" ] && echo "$path"; done | sort
             ls -d /run /home /root /mnt"#,
         );
-        // The last is the one socket that the second search finds. The embedded shell sees none as a socket.
+        // The last two are the sockets that the second search finds. The embedded shell sees none as a socket.
         let ours = if is_portable() {
-            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/interpreter\n"
+            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/git.sock\n/.bulkhead/interpreter\n"
         } else {
-            "/.bulkhead/shell.sock\n/.bulkhead/shell.sock\n"
+            "/.bulkhead/git.sock\n/.bulkhead/shell.sock\n/.bulkhead/git.sock\n/.bulkhead/shell.sock\n"
         };
         let expected = format!(
             "./state/bin/bash\n./state/bin/sh\n./state/bin/zsh\n./state/trust/cert.pem\n/.bulkhead/alias\n{ours}"

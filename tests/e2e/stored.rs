@@ -114,9 +114,14 @@ fn a_default_project_keeps_its_log_sessions_caches_and_log_in() {
     let login = stored.test_box.read("user/.claude/.credentials.json");
     assert_prints(&stored.run("project", &["policy", "explain"]), &["verdict: deny (no_env)"]);
     let script = "cat ~/.claude/projects/one.jsonl ~/.cache/package ~/.claude/.credentials.json";
-    assert_eq!(
-        stored.run("project", &["run", "claude", script]).ok(),
-        format!("session\ncached\n{login}")
+    let output = stored.run("project", &["run", "claude", script]);
+    // The copy of the log-in that the box had has made way for a stand-in.
+    assert!(
+        output
+            .never_shows("fake-")
+            .says("model at api.anthropic.com")
+            .ok()
+            .starts_with("session\ncached\n")
     );
     assert_eq!(stored.test_box.read("user/.claude/.credentials.json"), login);
     assert_prints(&stored.run("project", &["log"]), &["~/project/NOTES.md", "[no_env]"]);

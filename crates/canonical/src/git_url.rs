@@ -14,6 +14,8 @@ pub struct GitUrl {
     pub user: Option<String>,
     /// Canonical.
     pub host: String,
+    /// With its capitals, since ssh matches the names in its config by them.
+    pub written_host: String,
     pub port: Option<u16>,
     /// As git gives it to the server.
     pub path: String,
@@ -61,7 +63,18 @@ impl GitUrl {
             return None;
         }
         let repository = repository_name(&canonical_path(&rooted).ok()?).to_owned();
-        Some(Self { is_ssh, user: user.map(Into::into), host, port, path: path.into(), repository })
+        let written =
+            server.get(..host.len()).filter(|it| is_ssh && it.eq_ignore_ascii_case(&host));
+        let written_host = written.unwrap_or(&host).into();
+        Some(Self {
+            is_ssh,
+            user: user.map(Into::into),
+            host,
+            written_host,
+            port,
+            path: path.into(),
+            repository,
+        })
     }
 
     /// `host:port/repository`, by which the gateway knows it. An SSH remote has this for Git LFS.
@@ -92,7 +105,8 @@ impl GitUrl {
 impl fmt::Display for GitUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { is_ssh, user, port, path, .. } = self;
-        let host = self.bracketed_host();
+        let host =
+            if self.host.contains(':') { self.bracketed_host() } else { self.written_host.clone() };
         let user = user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
         let port = port.map(|port| format!(":{port}")).unwrap_or_default();
         if !is_ssh {

@@ -251,6 +251,8 @@ pub struct Route {
     pub phantom_prefix: String,
     /// Further headers that go with the credential.
     pub headers: Vec<(String, Hidden)>,
+    /// A preset knows its destinations for a model's.
+    pub is_for_a_model: bool,
 }
 
 #[derive(Debug, Clone)]

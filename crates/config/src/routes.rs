@@ -112,6 +112,7 @@ fn route<'a>(
         inject_always: secret.choice("inject", &["phantom", "always"])? == Some("always"),
         phantom_prefix: phantom_prefix(&secret)?,
         headers: Vec::new(),
+        is_for_a_model: false,
     })
 }
 

@@ -270,7 +270,7 @@ fn named_paths_are_those_that_file_permits_ask_for() {
 #[test]
 fn the_listed_file_fields_are_the_schemas() {
     let schema = vocabulary().action_schema();
-    let inputs = schema.lines().filter(|line| line.contains("operation:"));
+    let inputs = schema.lines().filter(|line| line.contains("path: String, operation:"));
     let inputs: Vec<_> = inputs.map(|line| line.split_once('{').unwrap().1).collect();
     assert_eq!(inputs.len(), 5);
     for input in inputs {

@@ -129,8 +129,9 @@ impl Credentials {
         Ok(Some(self.read(question.clone()).await?.text) != question.rejected)
     }
 
-    pub fn covers(&self, origin: &Origin, path: &str) -> bool {
-        self.route_for(origin, path).is_some()
+    /// The route that a request is bound to.
+    pub fn covering(&self, origin: &Origin, path: &str) -> Option<&egress_setup::Route> {
+        self.route_for(origin, path).map(|route| &route.setup)
     }
 
     fn route_for(&self, Origin { server, .. }: &Origin, path: &str) -> Option<&CredentialRoute> {

@@ -16,7 +16,7 @@ use bulkhead_checkpoint::{DEADLINE, GH_HOSTS};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, HOST, LOCATION, SET_COOKIE};
 use http::request::Parts;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Method, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
@@ -138,7 +138,11 @@ impl Exchange<'_> {
             }
             lfs = Some((batch.operation, "/objects/batch"));
         } else if let Service::LfsLocks(rest) = &request.service {
-            lfs = Some(("download".into(), rest));
+            // Git LFS verifies the locks before a push, which a server allows only with the right to upload.
+            lfs = Some((
+                if head.method == Method::POST { "upload" } else { "download" }.into(),
+                rest,
+            ));
         }
         let has_login = exchange.has_login;
         let is_host_permitted = upstream::is_permitted(&self.decider, &self.origin.server).await?;

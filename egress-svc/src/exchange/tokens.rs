@@ -40,6 +40,7 @@ impl Exchange<'_> {
         };
         let call =
             Call::new(&self.input.host, &self.input.path, estimate, Arc::clone(&gateway.overruns));
-        Ok(call.priced(&gateway.prices, gateway.credentials.covers(&self.origin, &self.input.path)))
+        Ok(call
+            .priced(&gateway.prices, gateway.credentials.covering(&self.origin, &self.input.path)))
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bulkhead_checkpoint::proto::TokenEstimate;
+use bulkhead_checkpoint::proto::egress_setup::Route;
 use http::{HeaderMap, StatusCode};
 
 use super::estimate::{Estimate, LONGEST_OUTPUT};
@@ -67,11 +68,13 @@ impl Call {
         Self { host: host.into(), estimate, is_free, runs_a_model, rate: None, overruns }
     }
 
-    /// A request that `spends_a_secret` and names a model or starts a batch runs one, whatever its path.
-    pub fn priced(self, prices: &Prices, spends_a_secret: bool) -> Self {
+    /// Whatever its path, a request runs a model if it spends a model's secret, or spends any and names a model or
+    /// starts a batch.
+    pub fn priced(self, prices: &Prices, route: Option<&Route>) -> Self {
         let Estimate { model, is_fast, is_deferred, .. } = &self.estimate;
-        let runs_a_model = self.runs_a_model
-            || !self.is_free && spends_a_secret && (model.is_some() || *is_deferred);
+        let spends =
+            route.is_some_and(|route| route.is_for_a_model || model.is_some() || *is_deferred);
+        let runs_a_model = self.runs_a_model || !self.is_free && spends;
         Self {
             runs_a_model,
             rate: model.as_ref().and_then(|model| prices.rate(model, *is_fast)),

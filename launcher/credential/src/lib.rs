@@ -9,7 +9,7 @@ mod locks;
 mod login;
 mod store;
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use bulkhead_config::fetch::{Answer, Request, Wanted};
@@ -17,7 +17,9 @@ use bulkhead_config::fetch::{Answer, Request, Wanted};
 use client::Client;
 
 pub fn main() -> ExitCode {
-    let Ok(Request { wanted, network }) = serde_json::from_reader(io::stdin().lock()) else {
+    let request = (std::env::args_os().len() == 1 && !io::stdin().is_terminal())
+        .then(|| serde_json::from_reader(io::stdin().lock()));
+    let Some(Ok(Request { wanted, network })) = request else {
         eprintln!("bulkhead-credential is a part of `bulkhead run`, which starts it");
         return ExitCode::from(2);
     };

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_config::fetch::{Fetched, is_about_to_expire};
 use bulkhead_config::login::{Login, LoginFormat, text_at};
@@ -16,6 +16,7 @@ use crate::client::Client;
 use crate::locks;
 use crate::store::{self, Writer};
 
+const RIVAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a server that does not say how long its token lasts.
 const USUAL_LIFETIME_SECONDS: u64 = 3600;
 
@@ -63,7 +64,15 @@ pub(crate) fn current(
     }
     let renewed =
         locks.map_err(LoginError::NotTried).and_then(|_held| renew(login, &document, client));
-    // After a failure too: an agent that takes no lock may have been first, and the old token may have a minute left.
+    // Codex locks only while it saves, so it may have spent the refresh token first, and be waiting to store the next.
+    let deadline = Instant::now() + RIVAL_TIMEOUT;
+    while matches!(renewed, Err(LoginError::Refused(_)))
+        && read()?.0.text == old.text
+        && Instant::now() < deadline
+    {
+        std::thread::sleep(RIVAL_TIMEOUT / 20);
+    }
+    // After a failure too, since the old token may have a minute left.
     let (token, _) = read()?;
     let still_works =
         rejected != Some(&token.text) && token.expires.is_none_or(|time| time > SystemTime::now());

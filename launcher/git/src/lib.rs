@@ -11,23 +11,25 @@ mod settings;
 mod signing;
 mod ssh;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bulkhead_canonical::GitUrl;
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_preset::{GitSetting, TrustedPaths};
-use bulkhead_review::Reviewer;
+use bulkhead_review::{PushedCommits, Reviewer};
 
-use bulkhead_preset::programs::Programs;
+use bulkhead_preset::programs::{AccessError, Programs};
 use logins::Logins;
 use remotes::Remotes;
-use settings::Settings;
+use settings::{SSH_COMMAND, Settings};
 
 /// What the operator's grants add, at one moment.
 #[derive(Default)]
 pub struct Granted {
     pub remotes: Vec<GitUrl>,
     pub gh: bool,
+    pub writable: Vec<PathBuf>,
 }
 
 pub struct GitAccess<'a> {
@@ -36,6 +38,7 @@ pub struct GitAccess<'a> {
     remotes: Remotes,
     programs: Programs<'a>,
     logins: Logins,
+    pushed: Option<PushedCommits>,
     granted: Box<dyn Fn() -> Granted + Sync + 'a>,
 }
 
@@ -58,6 +61,7 @@ impl<'a> GitAccess<'a> {
             settings,
             programs: Programs { trusted_paths, timeout },
             logins: Logins::default(),
+            pushed: reviewer.pushed_commits(),
             granted: Box::new(granted),
         }
     }
@@ -71,7 +75,7 @@ impl<'a> GitAccess<'a> {
     pub fn settings_for_the_box(&self, alias: &str) -> Vec<(String, String)> {
         let program = shlex::try_quote(alias).unwrap_or_default();
         let own = [
-            ("core.sshcommand", format!("{program} ssh")),
+            (SSH_COMMAND, format!("{program} ssh")),
             ("ssh.variant", "ssh".into()),
             ("credential.helper", format!("!{program} credential")),
             ("credential.usehttppath", "true".into()),
@@ -80,6 +84,51 @@ impl<'a> GitAccess<'a> {
         own.chain(self.remotes.rewrites.clone())
             .chain(signing::settings_for_the_box(&self.settings, alias))
             .collect()
+    }
+
+    /// Variables that put those settings back where the project's own config would replace one.
+    pub fn variables_for_the_box(&self, alias: &str) -> Vec<(String, String)> {
+        let is_local = |key: &str| {
+            self.settings
+                .local
+                .iter()
+                .any(|it| it.key == key || it.key == key.replace(".openpgp.", "."))
+        };
+        let mut settings = self.settings_for_the_box(alias);
+        settings
+            .retain(|(key, _)| (key == SSH_COMMAND || key.ends_with(".program")) && is_local(key));
+        let numbered = settings.iter().enumerate().flat_map(|(number, (key, value))| {
+            [
+                (format!("GIT_CONFIG_KEY_{number}"), key.clone()),
+                (format!("GIT_CONFIG_VALUE_{number}"), value.clone()),
+            ]
+        });
+        let count =
+            (!settings.is_empty()).then(|| ("GIT_CONFIG_COUNT".into(), settings.len().to_string()));
+        numbered.chain(count).collect()
+    }
+
+    /// What does not work as it does outside the box.
+    pub fn warnings(&self) -> Vec<String> {
+        let is_a_program = |key: &str| {
+            key == SSH_COMMAND && self.settings.local_identity().is_none()
+                || key.starts_with("gpg.") && key.ends_with(".program")
+        };
+        let ignored = self.settings.local.iter().filter(|it| is_a_program(&it.key)).map(|it| {
+            format!("{} in the project's git config is not used, since it would run outside the box; set it in your own config, under an includeIf", it.key)
+        });
+        let tunnelled = self.remotes.tunnelled.iter().filter(|_| self.config.rules().contains("\"git:push\"")).map(|url| {
+            format!("no rule on git:push holds for {url}, which is reached by a tunnel; remove it from `[network] tunnels`")
+        });
+        ignored.chain(tunnelled).collect()
+    }
+
+    /// Refuses a command of the user's settings that names a file which the box can change, now or since the start.
+    fn check_command(&self, name: &str, command: &str) -> Result<(), AccessError> {
+        let mut trusted_paths = self.programs.trusted_paths.clone();
+        trusted_paths.add_writable((self.granted)().writable);
+        let files = trusted_paths.files_named_in(command);
+        Programs { trusted_paths, ..self.programs }.check(name, &files)
     }
 
     /// The user's remotes, then the granted ones.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bulkhead_canonical::GitUrl;
+use bulkhead_preset::GitSetting;
 use bulkhead_proto::v1::{GitLogin, ReadGitLogin};
 use bulkhead_proto::{Channel, lock};
 
@@ -15,8 +16,9 @@ use bulkhead_preset::programs::AccessError;
 
 /// Long enough for the requests of one fetch, and short enough to notice a new token.
 const KEPT_FOR: Duration = Duration::from_secs(30);
-/// It is asked last, for a user who has logged in to `gh` and has not told git.
-const GH_HELPER: &str = "!gh auth git-credential";
+/// It is asked last, for a user who has logged in to `gh` and has not told git. For any other host it would
+/// give away an enterprise's token.
+const GH_HELPER: (&str, &str) = ("credential.https://github.com.helper", "!gh auth git-credential");
 const AUTHORIZATION: &str = "authorization";
 
 /// The lock is held while a program runs, so the user is asked for one fingerprint or password at a time.
@@ -60,7 +62,10 @@ impl GitAccess<'_> {
     /// Has git run the user's credential helpers. It sees no repository, and no config but the trusted settings.
     fn ask_helpers(&self, url: &GitUrl, caller: &Channel) -> Result<GitLogin, AccessError> {
         let own = self.settings.own.iter().map(|it| (it.key.as_str(), it.value.as_str()));
-        let settings: Vec<_> = own.chain([("credential.helper", GH_HELPER)]).collect();
+        let settings: Vec<_> = own.chain([GH_HELPER]).collect();
+        for helper in self.helpers(&url.host) {
+            self.check_command(first_word(helper), helper)?;
+        }
         let mut git = self.programs.command("git")?;
         git.args(["credential", "fill"]).env("GIT_CONFIG_COUNT", settings.len().to_string());
         for (number, (key, value)) in settings.iter().enumerate() {
@@ -104,19 +109,24 @@ impl GitAccess<'_> {
         })
     }
 
-    /// Has only the first word of each helper, since the rest may be a token.
-    fn helpers_name(&self, host: &str) -> String {
+    fn helpers(&self, host: &str) -> impl Iterator<Item = &str> {
         let is_for_the_host =
-            |scope: &str| scope.is_empty() || scope.contains(host) || scope.contains('*');
-        let is_a_helper = |key: &str| {
-            key.strip_prefix("credential.")
-                .and_then(|it| it.strip_suffix("helper"))
-                .is_some_and(is_for_the_host)
+            move |scope: &str| scope.is_empty() || scope.contains(host) || scope.contains('*');
+        let scope = |it: &GitSetting| {
+            it.key.strip_prefix("credential.")?.strip_suffix("helper").map(String::from)
         };
-        let helpers = self.settings.own.iter().filter(|it| is_a_helper(&it.key));
-        let names = helpers
-            .filter_map(|it| it.value.trim_start_matches(['!', ' ']).split([' ', '=', '(']).next());
-        let mut names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+        let helpers = self
+            .settings
+            .own
+            .iter()
+            .filter(move |it| scope(it).is_some_and(|scope| is_for_the_host(&scope)));
+        helpers
+            .map(|it| it.value.trim_start_matches(['!', ' ']))
+            .filter(|helper| !helper.is_empty())
+    }
+
+    fn helpers_name(&self, host: &str) -> String {
+        let mut names: Vec<_> = self.helpers(host).map(first_word).collect();
         names.dedup();
         if names.is_empty() {
             "git's credential prompt or gh".into()
@@ -141,4 +151,9 @@ impl GitAccess<'_> {
         let headers = [(AUTHORIZATION.into(), format!("Bearer {token}"))].into();
         Ok(GitLogin { headers, secrets: vec![token.into()], ..GitLogin::default() })
     }
+}
+
+/// The rest of a helper's command may be a token.
+fn first_word(helper: &str) -> &str {
+    helper.split([' ', '=', '(']).next().unwrap_or_default()
 }

@@ -23,6 +23,8 @@ pub(crate) struct Remotes {
     pub urls: Vec<GitUrl>,
     /// Git's settings for the same rewrites in the box, for these remotes alone and with no password.
     pub rewrites: Vec<(String, String)>,
+    /// Those that a tunnel of the config's reaches.
+    pub tunnelled: Vec<GitUrl>,
 }
 
 impl Remotes {
@@ -39,6 +41,7 @@ impl Remotes {
                 remotes.add(&setting.value, settings);
             }
         }
+        let named = remotes.urls.clone();
         let main = Repository::around(&config.workspace).filter(|_| !settings.local.is_empty());
         // Each submodule comes after the repository that holds it.
         for repository in main.iter().cloned().chain(main.iter().flat_map(Repository::submodules)) {
@@ -54,7 +57,18 @@ impl Remotes {
                 remotes.urls.truncate(MAX_REMOTES);
             }
         }
-        remotes.urls.retain(|url| !is_in_the_config(url, config));
+        // A stranger may have written `.gitmodules`, and no gateway checks the address that ssh dials.
+        let is_a_known_server = |url: &GitUrl| {
+            named
+                .iter()
+                .any(|it| it.host == url.host && (it.port == url.port || url.port.is_none()))
+        };
+        remotes.urls.retain(|url| !url.is_ssh || is_a_known_server(url));
+        remotes.tunnelled = remotes
+            .urls
+            .extract_if(.., |url| is_in_the_config(url, config))
+            .filter(|url| url.is_ssh)
+            .collect();
         remotes
     }
 

@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::GitAccess;
 use crate::remotes::is_in_the_config;
+use crate::ssh::host_for_rules;
 use bulkhead_preset::programs::AccessError;
 
 /// A further call is closed unanswered.
@@ -79,6 +80,12 @@ impl GitAccess<'_> {
                 file = self.commits(&call);
                 Ok(GitAccessReply::default())
             }
+            Some(Call::Pushing(Commits { tips, .. })) => {
+                let noted = self.pushed.iter().try_for_each(|pushed| pushed.note(&tips));
+                noted
+                    .map(|()| GitAccessReply::default())
+                    .map_err(|error| std::io::Error::other(error).into())
+            }
             None => return Ok(()),
         };
         let reply = reply.unwrap_or_else(|error| result(GitReply::failure(error)));
@@ -110,7 +117,9 @@ impl GitAccess<'_> {
                  To allow it, the user can run `bulkhead allow --remote {word}` outside the box."
             )));
         };
-        let server = wanted.is_ssh.then(|| self.ssh_server(&url, caller)).transpose()?;
+        let servers = if wanted.is_ssh { self.ssh_servers(&url, caller)? } else { Vec::new() };
+        let host =
+            servers.first().map_or(url.host.clone(), |server| host_for_rules(&url, &server.host));
         if !wanted.is_ssh
             && self
                 .login(&ReadGitLogin { remote: key, lfs_operation: None }, caller)?
@@ -122,7 +131,12 @@ impl GitAccess<'_> {
             )));
         }
         Ok(GitAccessReply {
-            remote: Some(Remote { host: url.host, repository: url.repository, server }),
+            remote: Some(Remote {
+                host,
+                written_host: url.host,
+                repository: url.repository,
+                servers,
+            }),
             result: None,
         })
     }

@@ -2,6 +2,8 @@
 
 use bulkhead_preset::{GitSetting, TrustedPaths};
 
+pub(crate) const SSH_COMMAND: &str = "core.sshcommand";
+
 pub(crate) struct Settings {
     /// The user's and the system's, from files that no box can write. Their includes have been expanded.
     pub own: Vec<GitSetting>,
@@ -26,6 +28,16 @@ impl Settings {
     /// Only for a setting that picks among what the user has, and runs nothing.
     pub fn any(&self, key: &str) -> Option<&str> {
         self.local.iter().rfind(|it| it.key == key).map(|it| it.value.as_str()).or(self.own(key))
+    }
+
+    /// The key that the repository picks with `core.sshCommand = ssh -i KEY`, if the command says no more than that.
+    pub fn local_identity(&self) -> Option<String> {
+        let words = shlex::split(&self.local.iter().rfind(|it| it.key == SSH_COMMAND)?.value)?;
+        let mut words: Vec<_> = words.iter().map(String::as_str).collect();
+        words.retain(|word| {
+            !["-o", "IdentitiesOnly=yes", "-oIdentitiesOnly=yes", "-F", "/dev/null"].contains(word)
+        });
+        if let ["ssh", "-i", key] = words[..] { Some(key.into()) } else { None }
     }
 
     /// Applies the user's longest `url.<base>.<kind>` that fits, as git does.

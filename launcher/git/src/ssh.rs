@@ -1,17 +1,20 @@
 //! Runs the user's own ssh, with its config, keys and agent, for one of git's commands on one of the user's remotes.
 
 use std::collections::HashMap;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use bulkhead_canonical::{GitUrl, canonical_host};
 use bulkhead_proto::Channel;
+use bulkhead_proto::address::{Class, classify};
 use bulkhead_proto::v1::git_access_call::StartSsh;
 use bulkhead_proto::v1::{ConnectInput, GitAccessReply, GitLogin, GitReply};
 use serde::Deserialize;
 
 use crate::GitAccess;
+use crate::settings::SSH_COMMAND;
 use bulkhead_preset::programs::{AccessError, Running};
 
 const NAME: &str = "ssh";
@@ -32,18 +35,18 @@ impl GitAccess<'_> {
     pub(crate) fn ssh_remote(&self, wanted: &GitUrl) -> Option<GitUrl> {
         let is_same = |url: &GitUrl| {
             url.is_ssh
-                && (&url.user, &url.host, url.port, &url.repository)
-                    == (&wanted.user, &wanted.host, wanted.port, &wanted.repository)
+                && (&url.user, &url.written_host, url.port, &url.repository)
+                    == (&wanted.user, &wanted.written_host, wanted.port, &wanted.repository)
         };
         self.urls().into_iter().filter(is_same).min_by_key(|url| url.path != wanted.path)
     }
 
-    /// Where the user's ssh config leads for this remote.
-    pub(crate) fn ssh_server(
+    /// Where the user's ssh config leads for this remote: first the name, then each address that ssh may dial.
+    pub(crate) fn ssh_servers(
         &self,
         url: &GitUrl,
         caller: &Channel,
-    ) -> Result<ConnectInput, AccessError> {
+    ) -> Result<Vec<ConnectInput>, AccessError> {
         let output =
             self.programs.run(&mut self.ssh(url, &["-G".into()])?, NAME, b"", Some(caller))?;
         let setting = |name: &str| output.stdout.lines().find_map(|line| line.strip_prefix(name));
@@ -53,7 +56,26 @@ impl GitAccess<'_> {
             "`ssh -G`".into(),
             "it must be OpenSSH, with a valid config",
         ))?;
-        Ok(ConnectInput { host, port, ip: None })
+        let is_relayed = setting("proxycommand ").or(setting("proxyjump ")).is_some();
+        let addresses = match self.config.network.hosts.iter().find(|it| it.name == host) {
+            Some(mapped) => vec![mapped.ip],
+            None if is_relayed => Vec::new(),
+            None => (host.as_str(), 0)
+                .to_socket_addrs()
+                .into_iter()
+                .flatten()
+                .map(|it| it.ip())
+                .collect(),
+        };
+        // The user has named this remote, so it may be on the host's loopback.
+        if addresses.iter().any(|ip| classify(*ip).is_some_and(|class| class != Class::Loopback)) {
+            return Err(AccessError::Failed(
+                NAME.into(),
+                "no policy may reach the address of that remote",
+            ));
+        }
+        let ips = [None].into_iter().chain(addresses.iter().map(|ip| Some(ip.to_string())));
+        Ok(ips.map(|ip| ConnectInput { host: host.clone(), port, ip }).collect())
     }
 
     /// Sends the caller a socket for ssh's streams, and returns once ssh has ended.
@@ -117,7 +139,8 @@ impl GitAccess<'_> {
         let mut options: Vec<_> = OPTIONS.map(|option| format!("-o{option}")).into();
         let hosts = &self.config.network.hosts;
         if !hosts.is_empty() {
-            let ConnectInput { host, port, .. } = self.ssh_server(url, caller)?;
+            let ConnectInput { host, port, .. } =
+                self.ssh_servers(url, caller)?.into_iter().next().unwrap_or_default();
             if let Some(mapped) = hosts.iter().find(|it| it.name == host) {
                 // The host's key is still that of its name, as `known_hosts` writes it.
                 let known_as = if port == 22 { host } else { format!("[{host}]:{port}") };
@@ -140,10 +163,10 @@ impl GitAccess<'_> {
     /// The command that the user's git would run, up to the destination. Of two values for an option, ssh takes the first.
     fn ssh(&self, url: &GitUrl, options: &[String]) -> Result<Command, AccessError> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let line =
-            variable("GIT_SSH_COMMAND").or(self.settings.own("core.sshcommand").map(Into::into));
+        let line = variable("GIT_SSH_COMMAND").or(self.settings.own(SSH_COMMAND).map(Into::into));
         let mut ssh = match line {
             Some(line) => {
+                self.check_command(NAME, &line)?;
                 let mut shell = self.programs.command("/bin/sh")?;
                 shell.args(["-c", &format!("{line} \"$@\""), NAME]);
                 shell
@@ -151,9 +174,22 @@ impl GitAccess<'_> {
             None => self.programs.command(variable("GIT_SSH").as_deref().unwrap_or(NAME))?,
         };
         let user = url.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
+        if let Some(key) = self.settings.local_identity() {
+            ssh.args(["-oIdentitiesOnly=yes", "-i"]).arg(self.programs.trusted_paths.path(&key));
+        }
         ssh.args(options)
             .args(url.port.map(|port| format!("-oPort={port}")))
-            .arg(format!("{user}{}", url.host));
+            .arg(format!("{user}{}", url.written_host));
         Ok(ssh)
     }
+}
+
+/// The host by which rules know a remote whose ssh config leads to `server`. So a rule on `github.com` holds for an
+/// alias, and for `ssh.github.com`, where it takes SSH on another port.
+pub(crate) fn host_for_rules(url: &GitUrl, server: &str) -> String {
+    let usual = server
+        .strip_prefix("ssh.")
+        .or(server.strip_prefix("altssh."))
+        .filter(|rest| rest.contains('.'));
+    if server.parse::<IpAddr>().is_ok() { url.host.clone() } else { usual.unwrap_or(server).into() }
 }

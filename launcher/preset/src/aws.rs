@@ -9,6 +9,8 @@ use crate::host_files::{TrustedPaths, read_text, variable};
 
 /// With one of these, a profile makes the SDK run a program, or send a token that it finds in a file.
 const POWERFUL_KEYS: [&str; 3] = ["credential_process", "role_arn", "sso_"];
+/// The SDK refuses a chain that is a circle.
+const MAX_SOURCE_PROFILES: usize = 16;
 
 /// The config file and the credentials file.
 pub fn files(host_env: &HostEnv) -> [PathBuf; 2] {
@@ -38,12 +40,41 @@ pub fn read_files(trusted_paths: &TrustedPaths<'_>) -> Result<[String; 2], Strin
     Ok([config?, credentials?])
 }
 
-/// The profile's sections, in either file.
-pub(crate) fn sections(host_env: &HostEnv, profile: &str) -> Vec<Properties> {
+/// The `credential_process` of the profile, and of those that it takes its keys from.
+pub fn processes(trusted_paths: &TrustedPaths<'_>, profile: Option<&str>) -> Vec<String> {
+    let first = profile
+        .map(Into::into)
+        .or_else(|| variable("AWS_PROFILE"))
+        .unwrap_or_else(|| "default".into());
+    let sources = std::iter::successors(Some(first), |profile| {
+        setting(trusted_paths, profile, "source_profile")
+    });
+    sources
+        .take(MAX_SOURCE_PROFILES)
+        .filter_map(|profile| setting(trusted_paths, &profile, "credential_process"))
+        .collect()
+}
+
+/// It is never taken from a file that the box can write.
+pub(crate) fn setting(
+    trusted_paths: &TrustedPaths<'_>,
+    profile: &str,
+    key: &str,
+) -> Option<String> {
+    let sections =
+        sections(files(trusted_paths.host_env).map(|path| trusted_paths.read(&path)), profile);
+    let entries = sections.iter().flat_map(Properties::iter);
+    entries.filter(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.into()).last()
+}
+
+pub(crate) fn has_profile(host_env: &HostEnv, profile: &str) -> bool {
+    !sections(files(host_env).map(|path| read_text(&path)), profile).is_empty()
+}
+
+fn sections(texts: [Option<String>; 2], profile: &str) -> Vec<Properties> {
     let options =
         || ParseOption { enabled_quote: false, enabled_escape: false, ..Default::default() };
-    let parsed =
-        files(host_env).map(|path| Ini::load_from_str_opt(&read_text(&path)?, options()).ok());
+    let parsed = texts.map(|text| Ini::load_from_str_opt(&text?, options()).ok());
     let is_its =
         |heading: &str| heading.strip_prefix("profile ").unwrap_or(heading).trim() == profile;
     let sections = parsed.into_iter().flatten().flatten();

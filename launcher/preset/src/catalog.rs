@@ -144,6 +144,8 @@ pub(crate) struct Endpoints {
     pub headers: BTreeMap<String, String>,
     /// Further headers, each with the variable that holds its value.
     pub header_variables: Option<String>,
+    /// A flag, and the provider whose credential an entry with that flag uses.
+    pub borrows: Option<(String, String)>,
 }
 
 /// A key or a log-in that the agent has stored. It stays outside, and the box's file gets a stand-in.

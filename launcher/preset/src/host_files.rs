@@ -82,6 +82,41 @@ impl<'a> TrustedPaths<'a> {
         std::env::vars_os().filter_map(trusted).collect()
     }
 
+    /// Takes these places for the box's too, as after a grant.
+    pub fn add_writable(&mut self, places: Vec<PathBuf>) {
+        self.writable.extend(places);
+        self.writable.sort();
+        self.writable.dedup();
+    }
+
+    /// The files that a shell command names, by a path or as a program on `PATH`. What those run in turn is not seen.
+    pub fn files_named_in(&self, command: &str) -> Vec<PathBuf> {
+        let command = command.replace("${HOME}", "~").replace("$HOME", "~");
+        let is_a_separator = |it: char| it.is_whitespace() || ";|&()<>=`'\"".contains(it);
+        let quoted = shlex::split(&command).unwrap_or_default();
+        let words = quoted.iter().map(String::as_str).chain(command.split(is_a_separator));
+        // A program outside the box gets only this part of `PATH`.
+        let path = self
+            .variables()
+            .into_iter()
+            .find(|(name, _)| name == "PATH")
+            .map(|(_, path)| as_text(path));
+        let on_path = |word: &str| bulkhead_config::find_on_path(word, path.as_deref()?);
+        let file =
+            |word: &str| if word.contains('/') { Some(self.path(word)) } else { on_path(word) };
+        words
+            .filter_map(file)
+            .filter(|path| path.is_absolute() && !path.starts_with("/dev"))
+            .collect()
+    }
+
+    /// The first of the files that the box can change.
+    pub fn first_writable<'f>(&self, files: &'f [PathBuf]) -> Option<&'f PathBuf> {
+        files.iter().find(|path| {
+            self.is_writable(path) || path.exists() && self.real_if_trusted(path).is_none()
+        })
+    }
+
     pub fn read(&self, path: &Path) -> Option<String> {
         read_text(&self.real_if_trusted(path)?)
     }

@@ -43,6 +43,7 @@ pub(crate) struct RouteAddition {
 
 impl RouteAddition {
     pub fn apply(self, route: &mut Route) {
+        route.is_for_a_model = true;
         route.headers = self.headers;
         route.source = self.source;
         if let Some(prefix) = self.placeholder_prefix {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -65,11 +65,18 @@ impl Programs<'_> {
     /// A bare name is looked up on the trusted part of `PATH`.
     pub fn command(&self, program: &str) -> Result<Command, AccessError> {
         let path = self.trusted_paths.path(program);
-        if program.contains('/') && self.trusted_paths.real_if_trusted(&path).is_none() {
-            let cause = io::Error::other("it is missing, or lies where the box can write");
-            return Err(AccessError::NotRun(program.into(), cause));
-        }
+        self.check(program, &self.trusted_paths.files_named_in(program))?;
         Ok(self.own_command(&path))
+    }
+
+    /// Refuses a command of the user's settings that names a file which the box can change.
+    pub fn check(&self, name: &str, files: &[PathBuf]) -> Result<(), AccessError> {
+        let Some(file) = self.trusted_paths.first_writable(files) else { return Ok(()) };
+        let cause = io::Error::other(format!(
+            "the box can change {}; move that out of its reach",
+            file.display()
+        ));
+        Err(AccessError::NotRun(name.into(), cause))
     }
 
     /// For one of Bulkhead's own programs, which no box can change wherever it lies.

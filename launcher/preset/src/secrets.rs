@@ -11,7 +11,7 @@ use crate::host_files::entries_below;
 const SECRET_KEY_SUFFIXES: [&str; 6] =
     ["authorization", "key", "pass", "password", "secret", "token"];
 /// A shorter value is a dummy, such as `ollama`, or the name of a key on a keyboard.
-const MIN_SECRET_BYTES: usize = 16;
+pub(crate) const MIN_SECRET_BYTES: usize = 16;
 
 /// Returns the dotted key of each value in `settings` that looks like a secret.
 pub(crate) fn keys_in(settings: &Value) -> Vec<String> {
@@ -51,7 +51,7 @@ pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> 
     found.filter_map(|path| path.canonicalize().ok().filter(|real| real.is_file())).collect()
 }
 
-pub(crate) fn is_secret_name(key: &str) -> bool {
+fn is_secret_name(key: &str) -> bool {
     SECRET_KEY_SUFFIXES.iter().any(|ending| key.to_ascii_lowercase().ends_with(ending))
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
 use crate::contents::{Contents, Entry, Substitutions, merge};
-use crate::host_files::{TrustedPaths, children, links_in, parse_settings, variable};
+use crate::host_files::{TrustedPaths, children, links_in, parse_settings, read_text, variable};
 use crate::overlay::PresetOverlay;
 use crate::variables::Variables;
 use crate::{quoting, secrets, shown};
@@ -27,6 +27,8 @@ pub(crate) struct AgentState<'a> {
     pub inside: PathBuf,
     /// The files that `State::settings` names, merged.
     pub settings: Value,
+    /// Those that are left out, since the box can write them.
+    pub untrusted: Vec<(PathBuf, Value)>,
 }
 
 impl State {
@@ -84,16 +86,24 @@ impl<'a> AgentState<'a> {
     ) -> Self {
         let profile = flag_value(words, &data.profile_flags);
         let mut settings = json!({});
+        let mut untrusted = Vec::new();
         for name in
             data.settings.iter().filter_map(|name| quoting::expand(name, |_| profile.clone()))
         {
-            if let Some(found) =
-                trusted_paths.settings(&data.path_of(trusted_paths, &name)).filter(Value::is_object)
-            {
+            let path = data.path_of(trusted_paths, &name);
+            let Some(found) = read_text(&path)
+                .and_then(|text| parse_settings(&path, &text))
+                .filter(Value::is_object)
+            else {
+                continue;
+            };
+            if trusted_paths.real_if_trusted(&path).is_some() {
                 merge(&mut settings, found);
+            } else {
+                untrusted.push((path, found));
             }
         }
-        Self { data, outside: data.outside(trusted_paths), inside, settings }
+        Self { data, outside: data.outside(trusted_paths), inside, settings, untrusted }
     }
 
     pub fn variables(&self, trusted_paths: &TrustedPaths<'_>) -> Variables {

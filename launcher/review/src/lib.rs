@@ -25,6 +25,7 @@ use bulkhead_proto::{Channel, ChannelError, text};
 pub use box_urls::BoxUrls;
 use config::ConfigReview;
 use own_commits::OwnCommits;
+pub use own_commits::PushedCommits;
 use places::Places;
 
 /// For each command of git, and each message. The files checkpoint waits a little longer.
@@ -74,6 +75,11 @@ impl Reviewer {
         self.own_commits
             .as_ref()
             .is_some_and(|it| it.has(path, &Change { after, ..Change::default() }))
+    }
+
+    /// It is `None` if no commit is taken for the user's.
+    pub fn pushed_commits(&self) -> Option<PushedCommits> {
+        self.own_commits.as_ref().map(OwnCommits::pushed)
     }
 
     /// Returns once the channel is closed.

@@ -23,6 +23,7 @@ const FOLDER: &str = "commits";
 const VERSION: u32 = 1;
 /// Content from older commits, or beyond this many versions, is held like any other.
 const MAX_COMMITS: usize = 2000;
+const MAX_PUSHED: usize = 10_000;
 const MAX_VERSIONS: usize = 50_000;
 const MAX_COMPARED_BYTES: u64 = 16 << 20;
 
@@ -52,13 +53,33 @@ struct Record {
     staged_by_a_box: BTreeSet<String>,
     /// The names of the remotes that a box has added.
     box_remotes: BTreeSet<String>,
+    /// The latest tips that a box has pushed. They come back when the user fetches.
+    #[serde(default)]
+    pushed: Vec<String>,
 }
+
+/// Where a running box notes what it pushes.
+pub struct PushedCommits(PathBuf);
 
 #[derive(Default, Serialize, Deserialize)]
 struct Seen {
     tips: BTreeSet<String>,
     /// `Repository::stamps` from before the tips were read.
     stamps: Vec<Option<(u64, i64, i64)>>,
+}
+
+impl PushedCommits {
+    pub fn note(&self, tips: &[String]) -> Result<(), GitError> {
+        let is_an_id =
+            |id: &&String| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let add = |Record { pushed, .. }: &mut Record| {
+            pushed.retain(|id| !tips.contains(id));
+            pushed.extend(tips.iter().filter(is_an_id).cloned());
+            pushed.drain(..pushed.len().saturating_sub(MAX_PUSHED));
+            Ok(())
+        };
+        update(&self.0, add).map(drop)
+    }
 }
 
 impl OwnCommits {
@@ -101,6 +122,10 @@ impl OwnCommits {
             Ok(self.running.unlock()?)
         })?;
         Ok(unseen)
+    }
+
+    pub fn pushed(&self) -> PushedCommits {
+        PushedCommits(self.place.clone())
     }
 
     pub fn note_box_remotes(&mut self, names: &BTreeSet<String>) -> Result<(), GitError> {
@@ -198,7 +223,7 @@ impl OwnCommits {
         repository: &Repository,
         tips: &BTreeSet<String>,
         searched: Option<&BTreeSet<String>>,
-        Record { versions, staged_by_a_box, .. }: &mut Record,
+        Record { versions, staged_by_a_box, pushed, .. }: &mut Record,
     ) {
         let globs = label_globs(&self.patterns).unwrap_or_default();
         let mut count: usize = versions.values().map(BTreeSet::len).sum();
@@ -218,15 +243,11 @@ impl OwnCommits {
         if is_first {
             let _ = repository.checked_out(&self.git, &mut note);
         }
-        let none = BTreeSet::new();
-        let _ = repository.changes(
-            &self.git,
-            [tips, searched.unwrap_or(&none)],
-            MAX_COMMITS,
-            &mut |old, new, path| {
+        let left_out = searched.into_iter().flatten().chain(&*pushed).cloned().collect();
+        let _ =
+            repository.changes(&self.git, [tips, &left_out], MAX_COMMITS, &mut |old, new, path| {
                 old.filter(|_| is_first).into_iter().chain(new).for_each(|blob| note(blob, path))
-            },
-        );
+            });
     }
 }
 

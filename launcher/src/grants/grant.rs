@@ -197,16 +197,17 @@ impl Grant {
                 (PUSH, format!("when {{ action == Box::Action::\"git:fetch\" || {condition} }}"))
             }
             Self::Remote(_) => {
-                let Some(GitUrl { host, repository, .. }) = self.remote() else {
+                let Some(GitUrl { is_ssh, host, repository, .. }) = self.remote() else {
                     return String::new();
                 };
                 let repository = escaped(&repository);
-                (
-                    FETCH,
-                    format!(
-                        "when {{ context.input.host == \"{host}\" && context.input.repository == \"{repository}\" }}"
-                    ),
-                )
+                // The host of an SSH URL may be an alias, which rules do not see.
+                let at_host = if is_ssh {
+                    String::new()
+                } else {
+                    format!("context.input.host == \"{host}\" && ")
+                };
+                (FETCH, format!("when {{ {at_host}context.input.repository == \"{repository}\" }}"))
             }
             Self::Gh => (
                 NETWORK,

@@ -63,6 +63,11 @@ impl Grants {
         }
     }
 
+    /// Like [`Self::read`], during a run. A file that cannot be read grants nothing.
+    pub fn now(&self, host_env: &HostEnv) -> InForce {
+        self.read(host_env).or_else(|_| self.of_this_run().read(host_env)).unwrap_or_default()
+    }
+
     pub fn read(&self, host_env: &HostEnv) -> Result<InForce> {
         let mut in_force = InForce::default();
         for (path, checkout) in &self.files {
@@ -98,6 +103,11 @@ impl Grants {
 }
 
 impl InForce {
+    pub fn writable(&self) -> Vec<PathBuf> {
+        let written = self.grants.iter().filter(|grant| matches!(grant, Grant::Write(_)));
+        written.filter_map(Grant::path).map(Into::into).collect()
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = &std::path::Path> {
         self.grants.iter().filter_map(Grant::path)
     }

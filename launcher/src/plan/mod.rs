@@ -98,11 +98,12 @@ impl<'a> Plan<'a> {
     }
 
     pub fn environment(&self, process: Option<&Process>) -> BTreeMap<String, String> {
-        self.context.config.environment(
-            process,
-            self.context.operator,
-            &self.variables_for(process),
-        )
+        let LaunchContext { config, operator, git_variables, .. } = self.context;
+        git_variables
+            .iter()
+            .cloned()
+            .chain(config.environment(process, operator, &self.variables_for(process)))
+            .collect()
     }
 
     /// The first network's temporary folder, as a sandbox sees it.

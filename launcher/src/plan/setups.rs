@@ -77,6 +77,10 @@ pub(crate) fn egress_setup(
     run_id: &str,
 ) -> EgressSetup {
     let config = context.config;
+    let rules = config.rules() + &config.added_rules;
+    // A replacement must refuse a field that it does not know, so it gets only those that the rules need.
+    let has_prices =
+        !config.checkpoints.contains_key(Service::EGRESS.name) || rules.contains("cost_micros");
     let routes = config.routes.iter().zip(&context.credentials).map(|(route, credential)| {
         egress_setup::Route {
             name: route.name.clone(),
@@ -91,6 +95,7 @@ pub(crate) fn egress_setup(
             param: route.param.clone(),
             holders: route.holders.clone(),
             renewed: route.is_fetched() || matches!(route.source, SecretSource::File(_)),
+            is_for_a_model: has_prices && route.is_for_a_model,
             is_login: matches!(route.source, SecretSource::Login(_)),
             headers: route
                 .headers
@@ -124,12 +129,9 @@ pub(crate) fn egress_setup(
             egress_setup::Field { name, destinations, json, form, scale }
         });
     let granted_file = granted_file_of(context, Service::EGRESS);
-    // A replacement must refuse a field that it does not know, so it gets only those that the rules need.
-    let is_replaced = config.checkpoints.contains_key(Service::EGRESS.name);
-    let rules = config.rules() + &config.added_rules;
     EgressSetup {
         fields: fields.collect(),
-        prices: if !is_replaced || rules.contains("cost_micros") { config.all_prices() } else { Vec::new() },
+        prices: if has_prices { config.all_prices() } else { Vec::new() },
         targets: targets.collect(),
         relays_to_log: config.logs_agent_telemetry,
         box_id: box_id.into(),

@@ -18,6 +18,7 @@ use super::persisted_state::{self, GatewayAddresses, GatewayState};
 use super::run_dir::{self, ConfigOption};
 use super::supervise::{Standalone, StopSignals};
 use crate::Result;
+use crate::grants::Grants;
 use crate::plan::standalone::{ServicePlan, StandalonePlan};
 use crate::secrets::Fetcher;
 use crate::supervisor::prepare_dirs;
@@ -50,7 +51,7 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
     let box_id = run_dir::enter(&config, &plan)?;
     let last_start = GatewayState::read(&config)?;
     let address = options.address(&last_start)?;
-    let mut fetcher = Fetcher::new(&config, &host_env, &plan.context.host)?;
+    let mut fetcher = Fetcher::new(&config, &host_env, &plan.context.host, Grants::default())?;
     let mut credentials = fetcher.read_all()?;
     let signals = StopSignals::block()?;
     if config.routes.iter().any(Route::is_fetched) {

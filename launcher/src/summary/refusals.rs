@@ -207,6 +207,11 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         ("forbidden", _) if denial.reason.as_ref().is_some_and(|it| it.contains("approv")) => {
             Some("run `bulkhead approve` in another terminal while the box runs".into())
         }
+        ("forbidden", _)
+            if denial.description.as_ref().is_some_and(|it| it.contains("with --budget")) =>
+        {
+            Some("wait, or start with a higher --budget".into())
+        }
         ("forbidden", _) => {
             let reset = denial.description.as_deref().and_then(reset_command);
             let rule = &denial.rule;

@@ -35,7 +35,7 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
     for (path, text) in files {
         test_box.write(&format!("examples/{path}"), text);
     }
-    policy(&["test", "--strict", "examples"]).prints(" 0 failed; 21 of 21 rules reached").ok();
+    policy(&["test", "--strict", "examples"]).prints(" 0 failed; 24 of 24 rules reached").ok();
     for (path, text) in files.into_iter().filter(|(path, _)| path.ends_with(".dw")) {
         let config = format!("examples/{}/box.toml", path.split('/').next().unwrap());
         policy(&["check", "--strict", "--config", &config, &format!("examples/{path}")]).ok();

@@ -203,7 +203,10 @@ fn a_profile_that_gives_no_keys_stops_the_start_and_quotes_nothing() {
         test_box.write(".aws/config", &format!("[profile tides]\n{settings}\n"));
         test_box.shell("true").exits(1).says(said).never_shows(SECRET_KEY);
     }
-    // A box could have written this one.
+    // A box could have written either of these.
+    test_box.write("project/keys", "#!/bin/sh\ntouch ~/ran");
+    let role = "[profile tides]\nrole_arn = a\nsource_profile = b\n[profile b]\ncredential_process = ~/project/keys";
+    test_box.write(".aws/config", role).shell("true").exits(1).says("the box can change");
     test_box.variables.push(("AWS_CONFIG_FILE".into(), "project/aws".into()));
     test_box.write("project/aws", "[profile tides]\ncredential_process = touch ~/ran\n");
     test_box.shell("true").exits(1).says("has `credential_process`, and the box can write it");

@@ -214,7 +214,7 @@ fn a_push_needs_tests_that_passed() {
         ),
     ) {
         test_box.policy(&[
-            include_str!("../../../examples/recipes/tests-before-push.dw"),
+            crate::authoring::TESTS_BEFORE_PUSH,
             READ,
             WRITE,
             EXEC,

@@ -137,3 +137,25 @@ fn a_key_with_its_own_header_may_come_as_a_bearer_token_but_never_beside_another
     );
     assert_eq!(web.server.header("x-api-key"), ["", KEY, KEY]);
 }
+
+#[test]
+fn under_a_budget_a_models_key_pays_for_nothing_that_has_no_price() {
+    let mut test_box = test_box();
+    let web = Web::start(&test_box);
+    test_box.set("OPENAI_API_KEY", KEY);
+    let output = web.run(&test_box, "shell", &["--budget=$1/day", "-c", OPENAI]);
+    output.says("cannot be told from the request");
+    web.server.assert_untouched();
+    assert_eq!(web.script(&test_box, OPENAI).ok(), "b");
+}
+
+#[test]
+fn the_box_cannot_choose_the_region_that_gets_a_bedrock_key() {
+    let mut test_box = test_box();
+    test_box
+        .set("AWS_BEARER_TOKEN_BEDROCK", KEY)
+        .write(".aws/config", "[default]\nregion = eu-west-1");
+    assert_eq!(test_box.script("echo $AWS_REGION").ok(), "eu-west-1\n");
+    test_box.set("AWS_CONFIG_FILE", "aws").write("project/aws", "[default]\nregion = other.test/");
+    assert_eq!(test_box.script("echo $AWS_REGION").ok(), "us-west-2\n");
+}

@@ -33,7 +33,8 @@ fn a_masked_file_has_its_names_and_the_size_of_what_is_read() {
     );
     let output = test_box.script(&script);
     assert_eq!(output.ok(), format!("{}\n{shown}{shown}{shown}", shown.len()));
-    assert_eq!(output.stderr.matches(NO_ENV_TEXT).count(), 1);
+    // Once for the shell's sandbox, and once for Python's.
+    assert_eq!(output.stderr.matches(NO_ENV_TEXT).count(), 2);
     output.says("bulkhead: masked ~/project/.env; what the box has built");
     let log = test_box.here(&["log", "--denied", "--json"]);
     assert!(

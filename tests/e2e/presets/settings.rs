@@ -130,13 +130,40 @@ fn a_key_that_an_agent_has_stored_stays_outside_and_one_in_a_variable_wins() {
 #[test]
 fn a_key_command_that_the_box_could_change_is_not_run() {
     let mut test_box = test_box();
-    test_box.stand_in_for("claude").write("project/key.sh", "touch ~/ran; echo key");
-    test_box.write(".claude/settings.json", r#"{ "apiKeyHelper": "sh $HOME/project/key.sh" }"#);
-    test_box
-        .here(&["run", "claude", "true"])
-        .exits(1)
-        .says("key.sh outside the box, and the box can change that");
-    assert!(!test_box.has("ran"));
+    test_box.stand_in_for("claude").write("project/key.sh", "#!/bin/sh\ntouch ~/ran; echo key");
+    test_box.outside("ln -s ../project/key.sh ../bin/get-key").ok();
+    for command in ["sh $HOME/project/key.sh", "echo $(~/project/key.sh|cat)", "get-key"] {
+        test_box.write(".claude/settings.json", &json!({ "apiKeyHelper": command }).to_string());
+        test_box
+            .here(&["run", "claude", "true"])
+            .exits(1)
+            .says("outside the box, and the box can change that");
+        assert!(!test_box.has("ran"));
+    }
+}
+
+#[test]
+fn providers_may_share_a_host_or_borrow_the_stored_key() {
+    let mut test_box = test_box();
+    let web = Web::start(&test_box);
+    let provider = |path: &str, key: &str| json!({ "baseUrl": format!("https://other.test/{path}"), "apiKey": key });
+    let providers =
+        json!({ "providers": { "a": provider("echo", KEY), "b": provider("files", TOKEN) } });
+    test_box.stand_in_for("pi").write(".pi/agent/models.json", &providers.to_string());
+    let script = r#"cat ~/.pi/agent/models.json; jq -r '.[][] | .baseUrl + " " + .apiKey' ~/.pi/agent/models.json |
+        while read -r url key; do curl -s --oauth2-bearer $key $url; done"#;
+    web.run(&test_box, "run", &["pi", script]).never_shows(KEY).never_shows(TOKEN).ok();
+
+    let borrowing =
+        "[model_providers.own]\nbase_url = 'https://other.test'\nrequires_openai_auth = true";
+    test_box.stand_in_for("codex").write(".codex/config.toml", borrowing);
+    test_box.write(".codex/auth.json", &json!({ "OPENAI_API_KEY": KEY }).to_string());
+    let script = "curl -s --oauth2-bearer $(jq -r .OPENAI_API_KEY ~/.codex/auth.json) https://other.test/echo";
+    web.run(&test_box, "run", &["codex", script]).ok();
+    assert_eq!(
+        web.server.header("authorization"),
+        [KEY, TOKEN, KEY].map(|key| format!("Bearer {key}"))
+    );
 }
 
 #[test]
@@ -180,6 +207,9 @@ fn a_setting_that_chooses_a_provider_out_of_reach_stops_the_start() {
         assert!(!test_box.has("project/started"));
     }
     test_box.here(&["run", "pi", "--provider", "anthropic", "true"]).ok();
+    test_box.write("project/pi.json", r#"{ "defaultProvider": "anthropic" }"#);
+    test_box.outside("ln -sf ~/project/pi.json ~/.pi/agent/settings.json").ok();
+    test_box.here(&["run", "pi", "true"]).exits(1).says("and this box can write it");
     test_box
         .write(".claude/settings.json", r#"{ "env": { "CLAUDE_CODE_USE_FOUNDRY": "0" } }"#)
         .here(&["run", "claude", "true"])

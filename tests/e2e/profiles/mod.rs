@@ -63,7 +63,7 @@ fn whole_box() -> (TestBox, Profiles) {
 #[test]
 fn each_sandbox_has_its_own_files_and_no_others() {
     let (test_box, profiles) = whole_box();
-    assert_eq!(profiles.0.len(), 12);
+    assert_eq!(profiles.0.len(), 13);
     let agents = "agent programs python shell";
     profiles.assert_files(
         &test_box.home,
@@ -202,7 +202,7 @@ fn the_agent_reaches_only_its_checkpoints() {
             .who("file-read-data", File(&Path::new(RUNTIME_DIR).join("member")))
             .split(' ')
             .count(),
-        12
+        13
     );
 }
 

@@ -171,8 +171,10 @@ impl Suite {
             let operation = scene.read(words).map_err(|cause| (*line, cause))?;
             self.check_ids(rules).map_err(|cause| (*line, cause))?;
             for time in 1..=times {
-                let (decisions, why) = self.perform(&operation, verdict);
-                for id in decisions.iter().flat_map(Decision::rules).map(|rule| &rule.id) {
+                let (decisions, permits, why) = self.perform(&operation, verdict);
+                for id in
+                    decisions.iter().flat_map(Decision::rules).map(|rule| &rule.id).chain(&permits)
+                {
                     self.places
                         .get(id)
                         .and_then(|place| coverage.get_mut(place))
@@ -205,13 +207,14 @@ impl Suite {
         Ok(None)
     }
 
-    /// Also explains the last step whose verdict is not the expected one.
+    /// Also returns the permits without which nobody would have been asked, and explains the last step whose verdict is not the expected one.
     fn perform(
         &mut self,
         operation: &Operation,
         expected: Expectation,
-    ) -> (Vec<Decision>, Vec<String>) {
+    ) -> (Vec<Decision>, Vec<String>, Vec<String>) {
         let mut decisions = Vec::new();
+        let mut permits = Vec::new();
         let mut why = Vec::new();
         self.time = self.time.saturating_add(TICK);
         self.simulator.set_time(self.time, 0);
@@ -225,6 +228,9 @@ impl Suite {
                 let is_last = !disposition.goes_on()
                     || number + 1 == operation.turns.len() && simulated.index + 1 == turn.len();
                 decisions.push(simulated.decision.clone());
+                if Expectation::of(simulated.decision) == Expectation::Ask {
+                    permits.extend(explain::matching_permits(&mut simulated));
+                }
                 if is_last && decisions.iter().map(Expectation::of).max() != Some(expected) {
                     why = explain::reasons(&mut simulated, false);
                 }
@@ -235,7 +241,7 @@ impl Suite {
             }
             turn.iter().for_each(|ask| self.simulator.settle(&operation.outcome_of(number, ask)));
         }
-        (decisions, why)
+        (decisions, permits, why)
     }
 
     fn check_ids(&self, ids: &[String]) -> Result<(), String> {

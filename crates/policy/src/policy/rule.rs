@@ -146,13 +146,13 @@ impl Rule {
         let mut actions: Vec<_> = match scope {
             Some(scope) => scope.iter().filter_map(|entity| Action::of_entity(entity)).collect(),
             None => {
-                // A git permit spends the user's credentials, which a condition on hosts does not mean.
+                // A git permit spends the user's credentials, so it must name its action.
                 let names = |action: &Action| {
                     body.subexpressions()
                         .filter_map(entity_of)
                         .any(|it| Action::of_entity(it) == Some(*action))
                 };
-                let covers_git = unconditional || Action::GIT.iter().any(names);
+                let covers_git = unconditional && !permits || Action::GIT.iter().any(names);
                 let built_in =
                     Action::ALL.into_iter().filter(|it| covers_git || !Action::GIT.contains(it));
                 built_in.chain(singled_out.first().map(|_| Action::Tool)).collect()

@@ -7,6 +7,7 @@ use bulkhead_config::{SecretCommand, SecretSource};
 use super::{Credential, ModelFinder};
 use crate::catalog::{Cloud, Provider};
 use crate::contents::Entry;
+use crate::host_files::variable;
 use crate::rules::Server;
 use crate::{Result, aws, quoting};
 
@@ -14,6 +15,7 @@ const PRINT_GOOGLE_TOKEN: [&str; 4] =
     ["gcloud", "auth", "application-default", "print-access-token"];
 /// A token lasts an hour.
 const GOOGLE_TOKEN_KEPT_FOR: Duration = Duration::from_secs(30 * 60);
+const AWS_KEY: &str = "AWS_ACCESS_KEY_ID";
 const VERTEX_PROJECT: &str = "ANTHROPIC_VERTEX_PROJECT_ID";
 
 impl ModelFinder<'_> {
@@ -50,6 +52,10 @@ impl ModelFinder<'_> {
         server: &Server,
     ) -> Result<Option<Credential>> {
         match cloud {
+            // The SDK, outside the box, would not see them, and would sign as someone else.
+            Cloud::Aws if self.inputs.variables.get(AWS_KEY) != variable(AWS_KEY) => {
+                Err(format!("{AWS_KEY} is in the agent's settings, which the box can read; move those keys to a profile in ~/.aws").into())
+            }
             Cloud::Aws => Ok(self.aws_credential(provider, server)),
             Cloud::Google => self.google_credential(provider, server).map(Some),
         }
@@ -57,8 +63,8 @@ impl ModelFinder<'_> {
 
     fn aws_credential(&mut self, provider: &Provider, server: &Server) -> Option<Credential> {
         let variables = self.inputs.variables;
-        let has_default = !aws::sections(self.inputs.trusted_paths.host_env, "default").is_empty();
-        let has_keys = variables.get("AWS_ACCESS_KEY_ID").is_some();
+        let has_default = aws::has_profile(self.inputs.trusted_paths.host_env, "default");
+        let has_keys = variables.get(AWS_KEY).is_some();
         let profile =
             variables.get("AWS_PROFILE").or((has_default && !has_keys).then(|| "default".into()));
         // The default chain ends at the metadata service, so it is tried only for an agent that is switched to AWS.
@@ -107,7 +113,7 @@ impl ModelFinder<'_> {
         let command = SecretCommand {
             name: format!("`{}`", PRINT_GOOGLE_TOKEN.join(" ")),
             words: PRINT_GOOGLE_TOKEN.map(Into::into).into(),
-            files: Vec::new(),
+            files: self.inputs.trusted_paths.files_named_in(PRINT_GOOGLE_TOKEN[0]),
             field: None,
             variables: vec!["*".into()],
             lasts: Some(GOOGLE_TOKEN_KEPT_FOR),
@@ -122,8 +128,7 @@ impl ModelFinder<'_> {
         let variables = self.inputs.variables;
         let of_profile = || {
             let profile = variables.get("AWS_PROFILE").unwrap_or_else(|| "default".into());
-            let sections = aws::sections(self.inputs.trusted_paths.host_env, &profile);
-            sections.iter().find_map(|section| Some(section.get("region")?.to_owned()))
+            aws::setting(self.inputs.trusted_paths, &profile, "region")
         };
         let region = match provider.cloud {
             Some(Cloud::Aws) => variables

@@ -16,11 +16,20 @@ impl ModelFinder<'_> {
         else {
             return Ok(());
         };
-        for (name, endpoint) in
-            state.settings.pointer(&fields.table).and_then(Value::as_object).into_iter().flatten()
-        {
+        let endpoints =
+            state.settings.pointer(&fields.table).and_then(Value::as_object).into_iter().flatten();
+        let servers = endpoints
+            .clone()
+            .filter_map(|(_, endpoint)| Server::of(endpoint.pointer(&fields.url)?.as_str()?));
+        let hosts: Vec<_> = servers.map(|server| server.host).collect();
+        for (name, endpoint) in endpoints {
             let text = |pointer: &str| endpoint.pointer(pointer).and_then(Value::as_str);
-            let provider = known.iter().find(|provider| provider.name == *name);
+            let borrowed = fields
+                .borrows
+                .as_ref()
+                .filter(|(pointer, _)| endpoint.pointer(pointer) == Some(&true.into()));
+            let lender = borrowed.map_or(name, |(_, lender)| lender);
+            let provider = known.iter().find(|provider| provider.name == *lender);
             let own_key = text(&fields.key);
             let usual_url =
                 provider.filter(|_| own_key.is_some()).map(|provider| provider.url.as_str());
@@ -40,11 +49,17 @@ impl ModelFinder<'_> {
                     .find_map(|key| self.key_in_a_variable(key));
             }
             if credential.is_none() && !self.is_bound(&server.host) {
-                credential = self.stored_credential(name, header, &server, true)?;
+                credential = self.stored_credential(lender, header, &server, true)?;
                 // A provider whose key is in a variable that is not set cannot be in use.
                 if credential.is_none() && own_key.is_some_and(secrets::names_a_variable) {
                     continue;
                 }
+            }
+            // Providers on one host are told apart by their paths.
+            if let Some(credential) = credential.as_mut().filter(|it| it.only_for.is_empty())
+                && hosts.iter().filter(|host| **host == server.host).count() > 1
+            {
+                credential.only_for.extend(server.below(""));
             }
             let table = fields
                 .header_variables

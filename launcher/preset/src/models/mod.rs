@@ -9,9 +9,10 @@ mod stored;
 
 use std::collections::BTreeSet;
 
+use bulkhead_canonical::Destination;
 use bulkhead_config::{Config, Hidden, SecretSource};
+use serde_json::Value;
 
-use crate::Result;
 use crate::catalog::{Agent, Key, Provider};
 use crate::contents::Substitutions;
 use crate::host_files::{TrustedPaths, variable};
@@ -19,6 +20,7 @@ use crate::overlay::PresetOverlay;
 use crate::rules::{self, Host, Server};
 use crate::state::{AgentState, flag_value};
 use crate::variables::Variables;
+use crate::{Result, shown};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Inputs<'a> {
@@ -56,6 +58,8 @@ struct ModelFinder<'a> {
     hosts: BTreeSet<Host>,
     /// The places on other hosts that are permitted.
     paths: Vec<Server>,
+    /// Where a credential goes, with its variable.
+    bound: Vec<(Destination, String)>,
     /// The providers that the box can use.
     reached: BTreeSet<String>,
     substitutions: Substitutions,
@@ -84,6 +88,7 @@ pub(crate) fn add_to_overlay(
         inputs,
         hosts: BTreeSet::new(),
         paths: Vec::new(),
+        bound: Vec::new(),
         reached: BTreeSet::new(),
         substitutions: Substitutions::default(),
     };
@@ -100,15 +105,15 @@ pub(crate) fn add_to_overlay(
     }
     finder.finish_stored_secrets(all);
 
-    // An operator who has bound a credential in the config has taken the models into their own hands.
-    let lack = finder.refused_variable().or_else(|| {
-        let lack = || {
-            finder
-                .unreached_choice(words)
-                .or_else(|| finder.missing_key(&providers, is_the_operators_choice))
-        };
-        config.routes.is_empty().then(lack).flatten()
-    });
+    let mut lack = finder.refused_variable().or_else(|| finder.untrusted_choice());
+    let unreached = finder.unreached_choice(words);
+    // A credential in the config may be for that model, or for something else.
+    if config.routes.is_empty() {
+        lack =
+            lack.or(unreached).or_else(|| finder.missing_key(&providers, is_the_operators_choice));
+    } else {
+        finder.overlay.warnings.extend(unreached);
+    }
     let ModelFinder { overlay, mut hosts, paths, substitutions, .. } = finder;
     overlay.rules += &rules::permit("preset_model", &hosts, "");
     overlay.rules += &rules::permit_paths("preset_model_paths", &paths);
@@ -170,6 +175,7 @@ impl ModelFinder<'_> {
         self.reached.insert(provider.name.clone());
         match named {
             Some((name, url)) if server.host.is_loopback() => {
+                self.warn_of_headers(headers);
                 self.add_local_model(name, &url, &server, credential)
             }
             named => {
@@ -198,6 +204,30 @@ impl ModelFinder<'_> {
         Some(format!(
             "{name} chooses where {} sends prompts, and the preset cannot follow it. Unset it, or run `bulkhead init` \
              and set it in `[agent.env]`, with an `[egress]` table for that provider",
+            agent.title
+        ))
+    }
+
+    /// A settings file that the box can write is not used, which would drop a choice that it makes.
+    fn untrusted_choice(&self) -> Option<String> {
+        let Inputs { state, trusted_paths, agent, .. } = self.inputs;
+        let AgentState { data, untrusted, .. } = state?;
+        let pointers =
+            data.url.iter().map(|it| &it.pointer).chain(data.endpoints.iter().map(|it| &it.table));
+        let pointers: Vec<_> =
+            pointers.chain(data.choice.iter().flat_map(|it| &it.pointers)).collect();
+        let chooses = |settings: &Value| {
+            let variables =
+                data.env.as_ref().and_then(|pointer| settings.pointer(pointer)?.as_object());
+            pointers.iter().any(|pointer| settings.pointer(pointer).is_some())
+                || variables.is_some_and(|all| {
+                    all.keys().any(|name| name.ends_with("_BASE_URL") || name.contains("_USE_"))
+                })
+        };
+        let (path, _) = untrusted.iter().find(|(_, settings)| chooses(settings))?;
+        Some(format!(
+            "{} chooses where {} sends prompts, and this box can write it. Replace that link with a copy of the file",
+            shown(path, trusted_paths.host_env),
             agent.title
         ))
     }

@@ -17,7 +17,7 @@ const LOCAL_MODEL: &str = "model.bulkhead.internal";
 /// What the box has in place of a secret that is sent nowhere, or that the gateway sets without looking.
 const WITHHELD: &str = "withheld-by-bulkhead";
 
-/// A header that the operator has the agent send to its model, and whose name says that it is a secret.
+/// A header that the operator has the agent send to its model, and that is long enough to be a secret.
 pub(super) struct SecretHeader {
     pub name: String,
     pub value: String,
@@ -34,39 +34,37 @@ impl ModelFinder<'_> {
         headers: Vec<SecretHeader>,
     ) {
         let host = server.host;
-        if host.is_loopback() {
-            credential.iter().for_each(|it| self.withhold(it, &host));
-            return self.overlay.warnings.push(format!(
-                "the model {name} is at {host}, which in the box is the box itself. Give it a name in the agent's \
-                 settings, and pass --map-host NAME=127.0.0.1"
-            ));
-        }
         let mut is_whole_host = true;
         let mut exposed = headers;
         match credential {
-            Some(credential) if server.is_plain => self.withhold(&credential, &host),
-            Some(credential)
-                if !self.hosts.contains(&host)
-                    && !self.is_bound(&host)
-                    && self.can_hide(&credential) =>
-            {
+            Some(credential) if server.is_plain || host.is_loopback() => {
+                self.withhold(&credential, &plain(&host))
+            }
+            Some(credential) if !self.is_bound(&host) && self.can_hide(&credential) => {
                 is_whole_host = credential.only_for.is_empty();
                 let takes_headers = !matches!(credential.source, SecretSource::Aws { .. });
-                self.bind(
-                    &host,
-                    credential,
-                    if takes_headers { std::mem::take(&mut exposed) } else { Vec::new() },
-                );
+                let headers = if takes_headers { std::mem::take(&mut exposed) } else { Vec::new() };
+                self.bind(name, &host, credential, headers);
             }
             _ => {}
         }
+        self.warn_of_headers(exposed);
+        if host.is_loopback() {
+            self.overlay.warnings.push(format!(
+                "the model {name} is at {host}, which in the box is the box itself. Give it a name in the agent's \
+                 settings, and pass --map-host NAME=127.0.0.1"
+            ));
+        } else if is_whole_host {
+            self.hosts.insert(host);
+        }
+    }
+
+    /// With no credential of the model's, the gateway has no route on which to set them.
+    pub(super) fn warn_of_headers(&mut self, exposed: Vec<SecretHeader>) {
         for SecretHeader { name, variable, .. } in exposed {
             self.overlay.warnings.push(format!(
-                "the box can read the header {name} in {variable}, which looks like a real secret"
+                "the box can read the header {name} in {variable}, which may be a real secret"
             ));
-        }
-        if is_whole_host {
-            self.hosts.insert(host);
         }
     }
 
@@ -93,7 +91,7 @@ impl ModelFinder<'_> {
         self.hosts.extend(Server::of(&inside).map(|server| server.host));
         self.substitutions.texts.push((format!("\"{url}\""), format!("\"{inside}\"")));
         self.overlay.env.insert(name.into(), inside);
-        credential.iter().for_each(|it| self.withhold(it, host));
+        credential.iter().for_each(|it| self.withhold(it, &plain(host)));
         Ok(())
     }
 
@@ -122,9 +120,9 @@ impl ModelFinder<'_> {
             || !self.inputs.state.is_some_and(|state| state.settings.to_string().contains(text))
     }
 
-    /// Gives the box a dummy in place of a key that would travel over plain HTTP. A client will
+    /// Gives the box a dummy in place of a key that cannot be sent, as over plain HTTP. A client will
     /// not start without some key, and a local model accepts any.
-    fn withhold(&mut self, credential: &Credential, host: &Host) {
+    fn withhold(&mut self, credential: &Credential, place: &str) {
         let (name, prefix) = match &credential.source {
             // The agent may read its token's claims.
             SecretSource::Login(_) => ("your log-in", credential.placeholder_prefix.as_deref()),
@@ -135,9 +133,7 @@ impl ModelFinder<'_> {
             format!("{}{WITHHELD}", prefix.unwrap_or_default()),
         );
         self.hide_in_copies(credential);
-        self.overlay
-            .warnings
-            .push(format!("{name} is not sent to {host}, which is reached by plain HTTP"));
+        self.overlay.warnings.push(format!("{name} is not sent to {place}"));
     }
 
     fn hide_in_copies(&mut self, Credential { variable, source, .. }: &Credential) {
@@ -149,7 +145,38 @@ impl ModelFinder<'_> {
         self.substitutions.texts.extend(hidden.map(|text| (text, format!("${{{variable}}}"))));
     }
 
-    fn bind(&mut self, host: &Host, credential: Credential, headers: Vec<SecretHeader>) {
+    fn bind(
+        &mut self,
+        name: &str,
+        host: &Host,
+        credential: Credential,
+        headers: Vec<SecretHeader>,
+    ) {
+        let mut destinations: Vec<_> = credential
+            .only_for
+            .iter()
+            .map(|Server { host, path, .. }| format!("{host}{path}"))
+            .collect();
+        if destinations.is_empty() {
+            destinations.push(host.to_string());
+        }
+        let parsed = || destinations.iter().filter_map(|text| text.parse::<Destination>().ok());
+        let is_taken = |it: &Destination| {
+            self.bound
+                .iter()
+                .find(|(other, _)| other.overlaps(it))
+                .map(|(_, variable)| variable.clone())
+        };
+        if let Some(variable) = parsed().find_map(|it| is_taken(&it)) {
+            if variable != credential.variable {
+                self.withhold(
+                    &credential,
+                    &format!("{name}, whose URL has another provider's key"),
+                );
+            }
+            return;
+        }
+        self.bound.extend(parsed().map(|it| (it, credential.variable.clone())));
         self.hide_in_copies(&credential);
         let Credential { variable, header, source, placeholder_prefix, only_for } = credential;
         let secret = match (&source, header) {
@@ -162,11 +189,6 @@ impl ModelFinder<'_> {
             }
             (_, None) => json!({ "ref": format!("env://{variable}") }),
         };
-        let mut destinations: Vec<_> =
-            only_for.iter().map(|Server { host, path, .. }| format!("{host}{path}")).collect();
-        if destinations.is_empty() {
-            destinations.push(host.to_string());
-        }
         self.paths.extend(only_for);
         for SecretHeader { value, variable, .. } in &headers {
             self.overlay
@@ -188,10 +210,16 @@ impl ModelFinder<'_> {
     }
 }
 
+fn plain(host: &Host) -> String {
+    format!("{host}, which is reached by plain HTTP")
+}
+
 impl SecretHeader {
     pub fn new(name: &str, value: &str, variable: &str) -> Option<Self> {
         let [name, value] = [name, value].map(str::trim);
-        let is_secret = secrets::is_secret_name(name) && secrets::is_literal(value);
+        // The agent adds to Anthropic's own headers, so the gateway must not set those.
+        let is_public = name.to_ascii_lowercase().starts_with("anthropic-");
+        let is_secret = !is_public && value.len() >= secrets::MIN_SECRET_BYTES;
         is_secret.then(|| Self {
             name: name.into(),
             value: value.into(),

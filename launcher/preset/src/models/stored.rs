@@ -248,14 +248,10 @@ impl ModelFinder<'_> {
         let variable = variable_for(provider);
         let written = Value::from(format!("{mark}{text}")).to_string();
         self.substitutions.texts.push((written, format!("\"{mark}echo ${{{variable}}}\"")));
-        let words = shlex::split(text).unwrap_or_default();
-        let files = words.iter().map(|word| {
-            self.inputs.trusted_paths.path(&word.replace("${HOME}", "~").replace("$HOME", "~"))
-        });
         let command = SecretCommand {
             name: format!("the key command in the settings of {}", self.inputs.agent.title),
             words: vec!["/bin/sh".into(), "-c".into(), text.into()],
-            files: files.filter(|path| path.is_absolute()).collect(),
+            files: self.inputs.trusted_paths.files_named_in(text),
             field: None,
             variables: vec!["*".into()],
             lasts: Some(COMMAND_KEPT_FOR),

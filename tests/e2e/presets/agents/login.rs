@@ -4,9 +4,13 @@ use serde_json::{Value, json};
 
 use super::super::logins::{Agent, CLAUDE, CODEX, OPENCODE, PI, PI_WITH_CHATGPT};
 use super::{box_with_agents, call};
-use crate::harness::{Mock, Running, eventually};
+use crate::harness::{Mock, Running, TestBox, eventually};
 
 const RENEWALS: usize = 3;
+
+fn granted(test_box: &TestBox) -> usize {
+    Mock::renewals(test_box).into_iter().filter(|status| *status == 200).count()
+}
 
 /// Two boxes and the host's own agent each wait in a command. Then the token expires, and all go on at once.
 fn all_stay_logged_in(agent: &Agent, command: &[&str], run: impl Fn(String) -> Value) {
@@ -50,7 +54,7 @@ fn all_stay_logged_in(agent: &Agent, command: &[&str], run: impl Fn(String) -> V
         let first = [Some("project"), None, Some("host")][round - 1];
         if let Some(folder) = first {
             test_box.write(&format!("{folder}/go-{round}"), "");
-            eventually("it has renewed", || Mock::renewals(&test_box).len() == round);
+            eventually("it has renewed", || granted(&test_box) == round);
         }
         folders.iter().for_each(|folder| _ = test_box.write(&format!("{folder}/go-{round}"), ""));
     }
@@ -62,7 +66,9 @@ fn all_stay_logged_in(agent: &Agent, command: &[&str], run: impl Fn(String) -> V
             output.stdout
         );
     }
-    assert_eq!(Mock::renewals(&test_box), [200; RENEWALS]);
+    assert_eq!(granted(&test_box), RENEWALS);
+    // Codex asks for a token without a lock, so it and a box may both try.
+    assert!(agent.name == "codex" || Mock::renewals(&test_box).len() == RENEWALS);
     assert!(test_box.read(agent.file).contains(&format!("refresh-{}", RENEWALS + 1)));
     test_box.outside("grep -rlE 'refresh-[0-9]|access-[0-9]' ~/.local/state/bulkhead").exits(1);
 }

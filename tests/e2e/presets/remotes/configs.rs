@@ -67,3 +67,50 @@ fn a_password_in_a_url_and_the_users_rewrites_work_and_stay_outside() {
     remote.run(&[AGENTS], work).ok();
     assert!(remote.refs().contains("agent/new"));
 }
+
+#[test]
+fn a_submodule_is_not_the_users_if_the_box_has_pushed_it_or_it_names_another_ssh_server() {
+    let remote = Remote::new(SSH);
+    let test_box = &remote.test_box;
+    let modules = |url: &str| {
+        format!(
+            "git config -f .gitmodules submodule.a.url {url}; git add .gitmodules; git commit -qm Add"
+        )
+    };
+    let plant = format!(
+        "git clone -q {SSH} ~/copy && cd ~/copy && {} && git push -q origin HEAD:agent/a",
+        modules("work:charts.git")
+    );
+    remote.run(&[AGENTS], &plant).ok();
+    test_box.outside("git fetch -q ../servers/tides.git agent/a:refs/remotes/origin/agent/a").ok();
+    remote.run(&[], "git show origin/agent/a:.gitmodules >.gitmodules").ok();
+    // The real ssh, which the box then runs, must stay on this machine.
+    remote
+        .run(&["--map-host=work=127.0.0.1:1"], "git ls-remote work:charts.git")
+        .exits(128)
+        .says(NOT_THE_USERS);
+
+    test_box.outside(&modules("ssh://git@ssh.test/charts.git")).ok();
+    remote.run(&[], "git ls-remote ssh://git@ssh.test/charts.git").exits(128).says(NOT_THE_USERS);
+}
+
+#[test]
+fn the_projects_ssh_command_only_picks_a_key_and_an_alias_keeps_its_capitals() {
+    let remote = Remote::new(SSH);
+    let test_box = &remote.test_box;
+    test_box.outside("sed -i 's/^Host work/Host Work/' ~/.ssh/config; git remote set-url origin Work:tides.git").ok();
+    test_box.outside(r#"git config core.sshCommand 'touch "$HOME/ran"; ssh'"#).ok();
+    remote
+        .run(&[], "git fetch")
+        .says("core.sshcommand in the project's git config is not used")
+        .ok();
+    assert!(!test_box.has("ran"));
+    test_box
+        .outside(
+            "ssh-keygen -q -N '' -f ~/.ssh/other; git config core.sshCommand 'ssh -i ~/.ssh/other'",
+        )
+        .ok();
+    remote.run(&[], "git fetch").exits(128).says("Permission denied").never_shows("is not used");
+    test_box.outside("ssh-add -L >~/.ssh/mine.pub; git config core.sshCommand 'ssh -i ~/.ssh/mine.pub -o IdentitiesOnly=yes'").ok();
+    remote.run(&[], "git fetch").ok();
+}

@@ -105,6 +105,18 @@ fn a_helper_that_hangs_is_named_and_ended_and_one_of_the_projects_never_runs() {
         remote.test_box.outside("kill -0 $(cat ../pid)").status == Some(1)
     });
     assert!(!remote.test_box.has("ran"));
+
+    remote
+        .test_box
+        .write("project/vault", "#!/bin/sh\ntouch ~/ran")
+        .outside("ln -sf ../project/vault ../bin/vault")
+        .ok();
+    remote
+        .run(&[], "GIT_TERMINAL_PROMPT=0 git fetch")
+        .exits(128)
+        .says("the box can change")
+        .never_shows("--token");
+    assert!(!remote.test_box.has("ran"));
 }
 
 #[test]

@@ -27,7 +27,7 @@ fn refuses_every_way(url: &str, by_hand: &str) {
     let remote = Remote::new(url);
     let output = remote.run(&[AGENTS], &format!("{ATTEMPTS}{by_hand}"));
     assert_eq!(output.ok(), "");
-    let host = if url == SSH { "work" } else { "git.test" };
+    let host = if url == SSH { "ssh.test" } else { "git.test" };
     output
         .says(&format!("[remote rejected] agent/old -> main (policy denied this operation on '{host}/tides update refs/heads/main'"))
         .says("`bulkhead allow --push main`")
@@ -78,7 +78,7 @@ fn a_push_asks_at_the_terminal() {
         tmux.enter(&format!(
             "git commit -q --allow-empty -m {name}; git push -q origin {refspec}; echo {name}$?"
         ));
-        answer.inspect(|(about, key)| tmux.answer(&format!("push to work/tides {about}"), key));
+        answer.inspect(|(about, key)| tmux.answer(&format!("push to ssh.test/tides {about}"), key));
         tmux.wait_for(&format!("{name}{status}"));
     };
     push("Once", "main", Some(("update refs/heads/main", "o")), 0);
@@ -119,4 +119,29 @@ fn the_recipes_bind_and_a_forbid_on_the_network_holds_for_ssh() {
         r#"@id("offline") forbid (principal, action == Box::Action::"net:connect", resource);"#,
     );
     remote.run(&[], "git fetch").exits(128).says("'ssh.test:22' [policy: offline]");
+}
+
+#[test]
+fn a_permit_of_everything_spends_no_credential_and_a_forbid_on_an_address_holds() {
+    let remote = Remote::new(SSH);
+    let [_, policy] = init(&remote.test_box, &[]);
+    append(&remote.test_box, &policy, "permit (principal, action, resource);");
+    remote.run(&[], "git push origin :agent/old").exits(1).says("[default-deny]");
+    assert_eq!(remote.refs(), BEFORE);
+    let forbid = r#"@id("no_loopback") forbid (principal, action == Box::Action::"net:connect", resource)
+        when { context.input has ip4 && context.input.ip4 like "127.*" };"#;
+    append(&remote.test_box, &policy, forbid);
+    remote.run(&[], "git fetch").exits(128).says("[policy: no_loopback]");
+}
+
+#[test]
+fn a_push_does_not_wait_for_a_daemon_that_its_hook_has_left() {
+    let remote = Remote::new(SSH);
+    remote
+        .test_box
+        .write("project/.git/hooks/pre-push", "#!/bin/sh\nsleep 300 </dev/null >/dev/null 2>&1 &");
+    remote
+        .run(&[AGENTS], "git commit -q --allow-empty -m Third; git push -q origin main:agent/new")
+        .ok();
+    assert!(remote.refs().contains("agent/new Third"));
 }

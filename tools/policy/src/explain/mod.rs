@@ -18,7 +18,7 @@ use super::recording::{Replayer, up_to_now};
 use super::request_text::Scene;
 use super::simulator::{Expectation, Simulated, deciders};
 use super::{Draft, Outcome, Result, journal, moment, nanoseconds, say, words};
-pub use reasons::reasons;
+pub use reasons::{matching_permits, reasons};
 
 /// The fields that tell a line of the log from its neighbours. The journal has each decision a
 /// little before the log does.

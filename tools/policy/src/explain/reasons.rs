@@ -40,6 +40,19 @@ pub fn reasons(simulated: &mut Simulated<'_, '_>, has_dates: bool) -> Vec<String
     lines
 }
 
+/// Their ids.
+pub fn matching_permits(simulated: &mut Simulated<'_, '_>) -> Vec<String> {
+    let Simulated { policy, transaction, evaluation, .. } = simulated;
+    let mut ids = Vec::new();
+    for request in evaluation.iter().flat_map(|evaluation| evaluation.requests()) {
+        let examined =
+            policy.examine(request, |index| transaction.holds(request, index)).into_iter();
+        let permits = examined.filter(|(rule, unmet)| rule.permits && matches!(unmet, Ok(None)));
+        ids.extend(permits.map(|(rule, _)| rule.label.id.clone()));
+    }
+    ids
+}
+
 fn of_request(
     simulated: &mut Simulated<'_, '_>,
     request: &Request,
