@@ -89,7 +89,7 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
         );
         // The last two are the sockets that the second search finds. The embedded shell sees none as a socket.
         let ours = if is_portable() {
-            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/git.sock\n/.bulkhead/interpreter\n"
+            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/interpreter\n"
         } else {
             "/.bulkhead/git.sock\n/.bulkhead/shell.sock\n/.bulkhead/git.sock\n/.bulkhead/shell.sock\n"
         };

@@ -82,6 +82,11 @@ fn a_rule_on_the_push_command_needs_tests_that_passed_since_the_last_change_howe
             arrived
         };
         assert!(!pushes(&test_box, "true"), "{push} before the tests");
+        // What the rule takes for fresh tests is the same for each way to push.
+        if push != "git push" {
+            assert!(pushes(&test_box, "make test"), "{push} after the tests");
+            continue;
+        }
         assert!(
             !pushes(&test_box, "echo Waves >README.md; make test; echo failed"),
             "{push} after failed tests"

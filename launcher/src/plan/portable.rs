@@ -198,8 +198,10 @@ impl Plan<'_> {
             portable::Variables { caller: caller.name.clone(), env }
         };
         let agent = self.callers.get(AGENT);
+        // A git that the agent runs itself calls the alias through the embedded shell.
+        let for_git = self.context.preset.map(|_| PathBuf::from(self.context.inside(ALIAS)));
         Portable {
-            exec: all(agent.into_iter().flat_map(exec_entries)),
+            exec: all(agent.into_iter().flat_map(exec_entries).chain(&for_git)),
             deny: all(agent.into_iter().flat_map(Caller::deny)),
             from_host: self.context.config.from_host.clone(),
             fixed: self

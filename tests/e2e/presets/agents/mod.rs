@@ -64,7 +64,9 @@ fn work(test_box: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]
     let listing =
         |test_box: &TestBox| test_box.outside("find . -path ./.git -prune -o -print | sort").stdout;
     let before = listing(test_box);
-    let (_mock, flags) = mock(test_box.set(variable, KEY), steps);
+    let (_mock, mut flags) = mock(test_box.set(variable, KEY), steps);
+    // So the model that each agent takes by default must have a price.
+    flags.push("--budget=$5/day".into());
     let output =
         Running::start(test_box.in_folder("project", &["run"]).args(flags).arg("--").args(command))
             .finish();
