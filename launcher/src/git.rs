@@ -6,11 +6,13 @@ use bulkhead_preset::Preset;
 use bulkhead_review::Reviewer;
 
 use crate::grants::{Grant, Grants};
+use crate::host::Host;
 use crate::secrets::helper_timeout;
 
 pub(crate) fn access<'a>(
     config: &'a Config,
     host_env: &'a HostEnv,
+    host: &Host,
     preset: Option<&Preset>,
     reviewer: &Reviewer,
     grants: Grants,
@@ -26,5 +28,13 @@ pub(crate) fn access<'a>(
         }
     };
     let settings = preset.map_or(&[][..], |preset| &preset.git_settings);
-    GitAccess::new(config, host_env, settings, reviewer, helper_timeout(), granted)
+    GitAccess::new(
+        config,
+        host_env,
+        settings,
+        reviewer,
+        helper_timeout(),
+        host.credential_program(),
+        granted,
+    )
 }

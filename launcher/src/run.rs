@@ -137,7 +137,8 @@ fn start_and_run(
     let committed = crate::policy_input::search_git(config, operator);
     let run = changes::new_run(config, &command_line(config, &command))?;
     let mut reviewer = Reviewer::start(config, operator);
-    let git_access = git::access(config, operator, preset.as_ref(), &reviewer, grants.clone());
+    let git_access =
+        git::access(config, operator, &host, preset.as_ref(), &reviewer, grants.clone());
     let (questions, checkpoints_end) = Channel::pair()?;
     let prompt = Prompt::new(&config.box_dir, config.checkout.is_some(), operator);
     let mut fetcher = Fetcher::new(config, operator, &host, grants.clone())?;

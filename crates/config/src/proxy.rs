@@ -79,6 +79,13 @@ fn check_url(subject: &str, url: &str) -> Result<String, Diagnostic> {
     ))
 }
 
+impl crate::Config {
+    /// Whether the config itself names a proxy, and does not only follow the operator's variables.
+    pub fn names_an_upstream_proxy(&self) -> bool {
+        matches!(self.network.upstream_proxy.source, ProxySource::Url(_) | ProxySource::Variable(_))
+    }
+}
+
 impl ProxySetting {
     pub(crate) fn resolve(
         &self,

@@ -147,13 +147,9 @@ fn relay(stream: UnixStream) -> io::Result<std::thread::JoinHandle<()>> {
     })
 }
 
-/// `io::copy` would splice, which holds a pipe's lock while it waits for the socket.
+/// `io::copy` would splice, which holds a pipe's lock while it waits for the socket. The indirection prevents that.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
-    let mut buffer = vec![0; 64 << 10];
-    while let length @ 1.. = from.read(&mut buffer)? {
-        to.write_all(buffer.get(..length).unwrap_or_default())?;
-    }
-    Ok(())
+    io::copy(&mut from as &mut dyn Read, &mut to).map(drop)
 }
 
 fn finish(reply: GitReply) -> Result<ExitCode, GitError> {

@@ -2,12 +2,14 @@
 //!
 //! The launcher runs it outside the box, with the operator's rights, and is trusted. Nothing that a box has said reaches
 //! it. It is a program of its own so that a renewal is finished and stored even if the run is killed meanwhile.
+//! Since the launcher has no HTTP client, it also takes the user's ssh through a proxy, and relays those bytes unread.
 
 mod aws;
 mod client;
 mod locks;
 mod login;
 mod store;
+mod tunnel;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -17,7 +19,15 @@ use bulkhead_config::fetch::{Answer, Request, Wanted};
 use client::Client;
 
 pub fn main() -> ExitCode {
-    let request = (std::env::args_os().len() == 1 && !io::stdin().is_terminal())
+    let words: Vec<_> = std::env::args_os().skip(1).map(bulkhead_proto::text::as_text).collect();
+    if let [verb, host, port] = words.as_slice()
+        && verb == "tunnel"
+    {
+        let ended = tunnel::run(host, port)
+            .inspect_err(|error| eprintln!("bulkhead: the upstream proxy: {error}"));
+        return ended.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    let request = (words.is_empty() && !io::stdin().is_terminal())
         .then(|| serde_json::from_reader(io::stdin().lock()));
     let Some(Ok(Request { wanted, network })) = request else {
         eprintln!("bulkhead-credential is a part of `bulkhead run`, which starts it");

@@ -37,6 +37,7 @@ pub struct GitAccess<'a> {
     settings: Settings,
     remotes: Remotes,
     programs: Programs<'a>,
+    tunnel_program: PathBuf,
     logins: Logins,
     pushed: Option<PushedCommits>,
     granted: Box<dyn Fn() -> Granted + Sync + 'a>,
@@ -44,13 +45,14 @@ pub struct GitAccess<'a> {
 
 impl<'a> GitAccess<'a> {
     /// Call it before the box can change anything. A box without a preset has no `settings`, and so no remote and no key.
-    /// `timeout` bounds each of the user's programs.
+    /// `timeout` bounds each of the user's programs, and `tunnel_program` takes ssh through a proxy.
     pub fn new(
         config: &'a Config,
         host_env: &'a HostEnv,
         settings: &[GitSetting],
         reviewer: &Reviewer,
         timeout: Duration,
+        tunnel_program: PathBuf,
         granted: impl Fn() -> Granted + Sync + 'a,
     ) -> Self {
         let trusted_paths = TrustedPaths::new(config, host_env);
@@ -60,6 +62,7 @@ impl<'a> GitAccess<'a> {
             remotes: Remotes::find(config, host_env, &settings, reviewer),
             settings,
             programs: Programs { trusted_paths, timeout },
+            tunnel_program,
             logins: Logins::default(),
             pushed: reviewer.pushed_commits(),
             granted: Box::new(granted),

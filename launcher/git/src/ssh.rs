@@ -9,6 +9,7 @@ use std::process::Command;
 use bulkhead_canonical::{GitUrl, canonical_host};
 use bulkhead_proto::Channel;
 use bulkhead_proto::address::{Class, classify};
+use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::git_access_call::StartSsh;
 use bulkhead_proto::v1::{ConnectInput, GitAccessReply, GitLogin, GitReply};
 use serde::Deserialize;
@@ -30,6 +31,14 @@ const OPTIONS: [&str; 7] = [
     "SendEnv=GIT_PROTOCOL",
 ];
 
+/// Where the user's ssh config leads for a remote.
+struct Destination {
+    host: String,
+    port: u32,
+    /// It names a proxy or a jump host.
+    is_relayed: bool,
+}
+
 impl GitAccess<'_> {
     /// The user's remote that git in the box means. Git LFS may write its path otherwise.
     pub(crate) fn ssh_remote(&self, wanted: &GitUrl) -> Option<GitUrl> {
@@ -41,12 +50,7 @@ impl GitAccess<'_> {
         self.urls().into_iter().filter(is_same).min_by_key(|url| url.path != wanted.path)
     }
 
-    /// Where the user's ssh config leads for this remote: first the name, then each address that ssh may dial.
-    pub(crate) fn ssh_servers(
-        &self,
-        url: &GitUrl,
-        caller: &Channel,
-    ) -> Result<Vec<ConnectInput>, AccessError> {
+    fn ssh_destination(&self, url: &GitUrl, caller: &Channel) -> Result<Destination, AccessError> {
         let output =
             self.programs.run(&mut self.ssh(url, &["-G".into()])?, NAME, b"", Some(caller))?;
         let setting = |name: &str| output.stdout.lines().find_map(|line| line.strip_prefix(name));
@@ -57,6 +61,16 @@ impl GitAccess<'_> {
             "it must be OpenSSH, with a valid config",
         ))?;
         let is_relayed = setting("proxycommand ").or(setting("proxyjump ")).is_some();
+        Ok(Destination { host, port, is_relayed })
+    }
+
+    /// The connection that ssh will make: first by its name, then with each address that it may dial.
+    pub(crate) fn ssh_servers(
+        &self,
+        url: &GitUrl,
+        caller: &Channel,
+    ) -> Result<Vec<ConnectInput>, AccessError> {
+        let Destination { host, port, is_relayed } = self.ssh_destination(url, caller)?;
         let addresses = match self.config.network.hosts.iter().find(|it| it.name == host) {
             Some(mapped) => vec![mapped.ip],
             None if is_relayed => Vec::new(),
@@ -138,9 +152,14 @@ impl GitAccess<'_> {
     ) -> Result<Command, AccessError> {
         let mut options: Vec<_> = OPTIONS.map(|option| format!("-o{option}")).into();
         let hosts = &self.config.network.hosts;
-        if !hosts.is_empty() {
-            let ConnectInput { host, port, .. } =
-                self.ssh_servers(url, caller)?.into_iter().next().unwrap_or_default();
+        // A proxy in the user's variables is for HTTP, and the user's own ssh does not take it either.
+        let proxy = self
+            .config
+            .read_upstream_proxy()
+            .ok()
+            .filter(|_| self.config.names_an_upstream_proxy());
+        if !hosts.is_empty() || proxy.is_some() {
+            let Destination { host, port, is_relayed } = self.ssh_destination(url, caller)?;
             if let Some(mapped) = hosts.iter().find(|it| it.name == host) {
                 // The host's key is still that of its name, as `known_hosts` writes it.
                 let known_as = if port == 22 { host } else { format!("[{host}]:{port}") };
@@ -150,8 +169,18 @@ impl GitAccess<'_> {
                 ]);
                 options.extend(mapped.port.map(|port| format!("-oPort={port}")));
             }
+            if proxy.is_some() && !is_relayed {
+                let program = as_text(&self.tunnel_program).replace('%', "%%");
+                options.push(format!(
+                    "-oProxyCommand={} tunnel '%h' %p",
+                    shlex::try_quote(&program).unwrap_or_default()
+                ));
+            }
         }
         let mut ssh = self.ssh(url, &options)?;
+        ssh.envs(
+            proxy.into_iter().flat_map(|it| [("https_proxy", it.https), ("no_proxy", it.except)]),
+        );
         // A git server takes only this way of quoting.
         ssh.arg(format!(
             "{service} '{}'{rest}",

@@ -64,7 +64,10 @@ pub(crate) fn setting(
     let sections =
         sections(files(trusted_paths.host_env).map(|path| trusted_paths.read(&path)), profile);
     let entries = sections.iter().flat_map(Properties::iter);
-    entries.filter(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.into()).last()
+    entries
+        .filter(|(name, _)| name.eq_ignore_ascii_case(key))
+        .map(|(_, value)| value.into())
+        .next_back()
 }
 
 pub(crate) fn has_profile(host_env: &HostEnv, profile: &str) -> bool {

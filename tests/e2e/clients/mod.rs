@@ -9,7 +9,7 @@ pub mod git;
 mod grpc;
 mod java;
 mod object_keys;
-mod proxy;
+pub mod proxy;
 mod python;
 mod secret_sources;
 mod secrets;

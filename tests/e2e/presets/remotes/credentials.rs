@@ -1,6 +1,7 @@
 //! The user's log-ins and keys are used, and stay outside.
 
 use super::{AGENTS, HTTPS, PASSWORD, Remote, SSH};
+use crate::clients::proxy;
 use crate::clients::servers::Fixture;
 
 /// Prints all that the box can find of a credential.
@@ -144,4 +145,22 @@ fn gh_has_the_users_token_only_while_it_is_granted() {
         "masked-by-bulkhead\nyou sent [REDACTED]"
     );
     assert_eq!(github.header("authorization")[1], format!("Bearer {PASSWORD}"));
+}
+
+#[test]
+fn both_kinds_of_remote_are_reached_through_the_configs_proxy() {
+    for url in [HTTPS, SSH] {
+        let remote = Remote::new(url);
+        let tinyproxy = proxy::tinyproxy(&remote.test_box);
+        let with_password = |password| {
+            let config =
+                format!("[network]\nupstream_proxy = '{}'", proxy::url(&tinyproxy, password));
+            remote.test_box.write(".config/bulkhead/box.toml", &config);
+            remote.run(&[AGENTS], "git push -q origin main:agent/new")
+        };
+        with_password("wrong").exits(128).says("upstream proxy");
+        assert!(!remote.refs().contains("agent/new"));
+        with_password(proxy::PASSWORD).never_shows(proxy::PASSWORD).ok();
+        assert!(remote.refs().contains("agent/new"));
+    }
 }
