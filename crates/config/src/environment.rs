@@ -11,8 +11,8 @@ const DEFAULT_PATH: &str = "/usr/bin:/bin";
 const PROXY: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 
 const PROXY_OPTIONS: &[(&str, &str)] = &[
-    ("NO_PROXY", "127.0.0.1,localhost"),
-    ("no_proxy", "127.0.0.1,localhost"),
+    ("NO_PROXY", "127.0.0.1,localhost,::1"),
+    ("no_proxy", "127.0.0.1,localhost,::1"),
     ("NODE_USE_ENV_PROXY", "1"),
 ];
 
@@ -147,7 +147,8 @@ impl Config {
                 set(name, &value);
             }
         }
-        set("USER", "strands-box");
+        // Only a preset can have put it in the table.
+        set("USER", table.and_then(|env| env.get("USER")).map_or("strands-box", String::as_str));
         set("PWD", &as_text(workspace.unwrap_or(&self.workspace)));
         set("PATH", &path);
         environment

@@ -3,6 +3,7 @@
 //! Runs with the operator's rights, before the box exists. Trusts the operator's variables and files,
 //! except wherever a box can write: nothing found there may widen the next run. Starts no thread.
 
+mod account;
 pub mod aws;
 mod budget;
 mod catalog;
@@ -38,6 +39,7 @@ use bulkhead_config::{Config, ConfigFile, Engine, HostEnv, Layer};
 use bulkhead_proto::text::{as_text, printable};
 use serde_json::json;
 
+pub use account::Account;
 pub use budget::Budget;
 use catalog::Catalog;
 pub use catalog::agent_utilities;
@@ -86,6 +88,7 @@ pub struct Preset {
     pub model_hosts: Vec<Host>,
     /// If the agent cannot work, as when it has no key, the reason in one line.
     pub lack: Option<String>,
+    pub account: Account,
     pub git_settings: Vec<GitSetting>,
     /// The added settings and rules, in the formats of `box.toml` and `policy.dw`.
     layer: Layer,
@@ -324,6 +327,11 @@ fn apply(
         ("HOME".into(), as_text(&home)),
         ("PATH".into(), path.collect::<Vec<_>>().join(":")),
     ]);
+    let own_home = process.env.get("HOME").map_or(home.as_path(), Path::new);
+    let account = Account::of_the_operator(own_home);
+    overlay.env.extend(["USER", "LOGNAME"].map(|name| (name.into(), account.name.clone())));
+    // Node's own folder is read-only.
+    overlay.env.insert("npm_config_prefix".into(), as_text(home.join(".local")));
     overlay.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
     overlay.env.extend(variables.named(&[tools.pass.as_slice(), &agent.pass].concat()));
     toolchains::add_to_overlay(&mut overlay, &trusted_paths, &tools, agent, process);
@@ -381,6 +389,7 @@ fn apply(
         name: agent.name.clone(),
         model_hosts: models.hosts.into_iter().collect(),
         lack: if is_guess { None } else { models.lack },
+        account,
         git_settings,
         frozen: None,
         committed_secrets: Vec::new(),

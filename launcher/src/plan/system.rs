@@ -8,6 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
+use bulkhead_preset::Account;
 use bulkhead_sandbox::{Access, Backend, Network, Sandbox, links_along};
 
 use crate::paths::RESOLVER_SETTINGS;
@@ -59,7 +60,7 @@ pub(crate) struct System {
     pub folders: Vec<PathBuf>,
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
     secrets: OnceCell<BTreeSet<PathBuf>>,
-    /// Canonical files of the host, each with the one in the runtime directory that leads a client to the gateway.
+    /// Canonical files of the host, each with the one in the runtime directory that takes its place.
     replaced: Vec<(PathBuf, &'static str)>,
     /// The public part of `/etc`, if workloads get a copy of it.
     snapshot: Option<PathBuf>,
@@ -107,6 +108,16 @@ impl System {
             let copy = self.snapshot.insert(runtime_dir.join(SNAPSHOT));
             copy_public(Path::new("/etc"), copy)
                 .map_err(|error| format!("cannot copy /etc for the box: {error}"))?;
+        }
+        Ok(())
+    }
+
+    /// Has workloads see this account in place of the operator's.
+    pub fn replace_account(&mut self, account: &Account, runtime_dir: &Path) -> io::Result<()> {
+        for (name, text) in [("passwd", &account.passwd), ("group", &account.group)] {
+            fs::write(runtime_dir.join(name), text)?;
+            self.replaced
+                .extend(Path::new("/etc").join(name).canonicalize().map(|path| (path, name)));
         }
         Ok(())
     }

@@ -78,6 +78,9 @@ pub(super) fn start<'a>(
 
     prepare_dirs::system_files(&context.runtime_dir, &roots)?;
     system.take_snapshot(&context.runtime_dir)?;
+    if let Some(preset) = context.preset.filter(|_| !context.host.backend.is_in_place()) {
+        system.replace_account(&preset.account, &context.runtime_dir)?;
+    }
     system.check_secret_files(context.config)?;
     if !context.config.scores.is_empty() {
         let setup = setup::Service::Score(scores::setup(context.config));

@@ -34,7 +34,7 @@ fn the_manuals_proxy_adds_the_key_and_denies_the_rest() {
     let decider = start(&test_box, "decider");
     let mut gateway = started(&mut command(&test_box, "egress", &["--listen", "127.0.0.1:0"]));
     assert_eq!(
-        gateway.expect("no_proxy=127.0.0.1,localhost\n"),
+        gateway.expect("no_proxy=127.0.0.1,localhost,::1\n"),
         test_box.read("state/gateway/client.env")
     );
 

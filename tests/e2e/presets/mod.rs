@@ -1,5 +1,6 @@
 //! Boxes with no config: `bulkhead run -- COMMAND` in a project's folder.
 
+mod account;
 #[cfg(feature = "agents")]
 mod agents;
 mod allow;
@@ -31,7 +32,7 @@ const NO_ENV_TEXT: &str = "[policy: secrets]: This file holds secrets.";
 const MASK: &str = "masked-by-bulkhead";
 /// It is long enough to be taken for a secret in an agent's settings.
 const TOKEN: &str = "secret-of-a-gateway-70c3";
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "api.anthropic.com",
     "api.openai.com",
     "bedrock-runtime.us-west-2.amazonaws.com",
@@ -40,6 +41,7 @@ const NAMES: [&str; 9] = [
     "pypi.org",
     "registry.npmjs.org",
     "static.crates.io",
+    "storage.googleapis.com",
     "www.other.test",
 ];
 

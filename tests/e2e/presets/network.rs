@@ -49,6 +49,17 @@ fn allow_host_opens_one_host_for_one_run() {
 }
 
 #[test]
+fn gos_bucket_is_the_only_one_that_gives_downloads() {
+    let test_box = test_box();
+    let web = Web::start(&test_box);
+    let script = format!(
+        "{STATUS} for path in proxy-golang-org-prod other proxy-golang-org-prod/../other; do status -L --path-as-is https://storage.googleapis.com/$path/a.zip; done"
+    );
+    assert_eq!(web.script(&test_box, &script).ok(), "404 403 403 ");
+    assert_eq!(web.server.paths(), ["/proxy-golang-org-prod/a.zip"]);
+}
+
+#[test]
 fn the_operators_mirror_stands_in_for_a_registry() {
     let mut test_box = test_box();
     let web = Web::start(&test_box);
