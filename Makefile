@@ -1,5 +1,5 @@
 .PHONY: bench build demo dist fuzz install lint lint-macos lint-rust lint-scripts test test-agents \
-	test-agents-native test-agents-portable test-interpreter test-native test-portable test-root test-unit
+	test-agents-native test-agents-portable test-compat test-interpreter test-native test-portable test-root test-unit
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 LINUX := $(filter Linux,$(shell uname))
@@ -7,6 +7,8 @@ LINUX := $(filter Linux,$(shell uname))
 FEATURES ?= $(if $(LINUX),,portable)
 # Root runs the end-to-end tests as an ordinary user, and then again as itself those in which its rights could matter.
 AS_ROOT := alone::confinement:: confinement:: faults:: forbidden_files:: grants:: limits:: portable:: services:: start:: view::
+# These need programs that their own targets install.
+PLAIN := --skip agents:: --skip compat::
 AS_USER := $(if $(filter 0,$(shell id -u)),--config 'target."cfg(unix)".runner="$(CURDIR)/tests/as-user"')
 
 demo: build
@@ -38,13 +40,13 @@ test-interpreter:
 	cargo test --locked --workspace --features agents --test interpreter
 
 test-native:
-	E2E_ENGINE=native $(E2E) $(AS_USER) -- --skip agents::
+	E2E_ENGINE=native $(E2E) $(AS_USER) -- $(PLAIN)
 
 test-portable:
-	E2E_ENGINE=portable $(E2E) $(AS_USER) -- --skip agents:: $$(tests/skipped)
+	E2E_ENGINE=portable $(E2E) $(AS_USER) -- $(PLAIN) $$(tests/skipped)
 
 test-root:
-	E2E_ENGINE=native $(E2E) -- --skip agents:: $(AS_ROOT)
+	E2E_ENGINE=native $(E2E) -- $(PLAIN) $(AS_ROOT)
 
 test-agents:
 	@scripts/prerequisites build test
@@ -56,6 +58,12 @@ test-agents-native:
 
 test-agents-portable:
 	E2E_ENGINE=portable $(E2E) $(AS_USER) -- agents:: $$(tests/skipped)
+
+# Slow comparisons of real tools in the box and on the host. CI has no time for them.
+test-compat:
+	@scripts/prerequisites build test compat
+	tests/agents/install compat
+	E2E_ENGINE=native $(E2E) $(AS_USER) -- compat::
 
 bench:
 	@scripts/prerequisites build bench

@@ -36,6 +36,7 @@ use crate::running::{connect, open_box_dir};
 use crate::secrets::Fetcher;
 use crate::slots::Slot;
 use crate::summary::{Rules, RunLog, Summary};
+use crate::trust::BROWSER_STORE;
 use crate::{Result, git, join, output, periodic, supervisor, wall_time};
 
 const SUPERVISOR_LOST: &str = "the box was killed";
@@ -300,6 +301,9 @@ impl Supervisor {
                 &git_access.settings_for_the_box(&context.inside(ALIAS)),
                 slot.as_ref().is_none_or(Slot::is_alone),
             )?;
+            if !context.host.backend.is_in_place() {
+                preset.link_browser_store(context.inside(BROWSER_STORE).as_ref());
+            }
             let announcement = preset.announce_committed_secrets(context.config)?;
             output::print(&Vec::from_iter(announcement.map(|it| format!("bulkhead: {it}"))));
         }

@@ -253,6 +253,31 @@ pub struct Route {
     pub headers: Vec<(String, Hidden)>,
     /// A preset knows its destinations for a model's.
     pub is_for_a_model: bool,
+    /// For a registry's password, a regular expression for the paths of its downloads. It goes with nothing else.
+    pub download_paths: Option<String>,
+}
+
+impl Route {
+    /// A package manager has no placeholder to send, so the password is always added.
+    pub fn for_downloads(destination: String, paths: String, prefix: &str, secret: Hidden) -> Self {
+        Self {
+            name: String::new(),
+            destinations: vec![destination],
+            source: SecretSource::Found(secret),
+            variable: "PLACEHOLDER_REGISTRY".into(),
+            holders: Vec::new(),
+            header: "Authorization".into(),
+            prefix: prefix.into(),
+            or_bearer: false,
+            basic_auth: false,
+            param: None,
+            inject_always: true,
+            phantom_prefix: String::new(),
+            headers: Vec::new(),
+            is_for_a_model: false,
+            download_paths: Some(paths),
+        }
+    }
 }
 
 #[derive(Debug, Clone)]

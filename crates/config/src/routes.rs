@@ -113,6 +113,7 @@ fn route<'a>(
         phantom_prefix: phantom_prefix(&secret)?,
         headers: Vec::new(),
         is_for_a_model: false,
+        download_paths: None,
     })
 }
 

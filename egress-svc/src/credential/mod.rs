@@ -10,8 +10,9 @@ use bulkhead_canonical::Destination;
 use bulkhead_checkpoint::Channel;
 use bulkhead_checkpoint::proto::{ReadSecret, Secret, egress_setup};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use placement::Placement;
+use regex::bytes::Regex;
 use sigv4::Signer;
 use subtle::ConstantTimeEq;
 
@@ -37,6 +38,7 @@ pub struct Credentials {
 struct CredentialRoute {
     setup: egress_setup::Route,
     destinations: Vec<Destination>,
+    download_paths: Option<Regex>,
     /// The secret as it was at the start. An AWS route has none.
     first: Option<Arc<Placed>>,
 }
@@ -98,8 +100,7 @@ impl Credentials {
         origin: &Origin,
         head: &Parts,
     ) -> Result<Option<Credential>, Withheld> {
-        let Some(CredentialRoute { setup, first, .. }) = self.route_for(origin, head.uri.path())
-        else {
+        let Some(CredentialRoute { setup, first, .. }) = self.route_for(origin, head) else {
             return Ok(None);
         };
         if !origin.tls {
@@ -130,13 +131,20 @@ impl Credentials {
     }
 
     /// The route that a request is bound to.
-    pub fn covering(&self, origin: &Origin, path: &str) -> Option<&egress_setup::Route> {
-        self.route_for(origin, path).map(|route| &route.setup)
+    pub fn covering(&self, origin: &Origin, head: &Parts) -> Option<&egress_setup::Route> {
+        self.route_for(origin, head).map(|route| &route.setup)
     }
 
-    fn route_for(&self, Origin { server, .. }: &Origin, path: &str) -> Option<&CredentialRoute> {
+    fn route_for(&self, Origin { server, .. }: &Origin, head: &Parts) -> Option<&CredentialRoute> {
+        let path = head.uri.path();
         let names = |entry: &Destination| entry.matches(&server.host, server.port, path);
-        self.routes.iter().find(|route| route.destinations.iter().any(names))
+        let is_a_download = |paths: &Regex| {
+            matches!(head.method, Method::GET | Method::HEAD) && paths.is_match(path.as_bytes())
+        };
+        self.routes.iter().find(|route| {
+            route.destinations.iter().any(names)
+                && route.download_paths.as_ref().is_none_or(is_a_download)
+        })
     }
 
     async fn read(&self, question: ReadSecret) -> Result<Secret, Withheld> {
@@ -165,7 +173,9 @@ impl CredentialRoute {
         let first = (!setup.aws).then(|| Placed::new(&setup, &setup.secret)).transpose()?;
         let destinations =
             setup.destinations.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?;
-        Ok(Self { first, destinations, setup })
+        let whole_path = |paths: &String| Regex::new(&format!("(?-u)^(?:{paths})$"));
+        let download_paths = setup.download_paths.as_ref().map(whole_path).transpose()?;
+        Ok(Self { first, destinations, download_paths, setup })
     }
 }
 

@@ -40,7 +40,6 @@ impl Exchange<'_> {
         };
         let call =
             Call::new(&self.input.host, &self.input.path, estimate, Arc::clone(&gateway.overruns));
-        Ok(call
-            .priced(&gateway.prices, gateway.credentials.covering(&self.origin, &self.input.path)))
+        Ok(call.priced(&gateway.prices, gateway.credentials.covering(&self.origin, head)))
     }
 }

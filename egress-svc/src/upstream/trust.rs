@@ -63,9 +63,9 @@ impl Trust {
 }
 
 fn add_roots(roots: &mut RootCertStore, pem: &str) -> Result<(), BoxError> {
-    let before = roots.len();
-    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
-        roots.add(certificate?)?;
-    }
-    if roots.len() == before { Err("it has none".into()) } else { Ok(()) }
+    // A company's bundle is often the system's with one more, and may have an old certificate that cannot be used.
+    let certificates =
+        CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()?;
+    let (added, _) = roots.add_parsable_certificates(certificates);
+    if added == 0 { Err("it has none".into()) } else { Ok(()) }
 }

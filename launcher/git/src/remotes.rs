@@ -105,6 +105,7 @@ pub(crate) fn is_in_the_config(url: &GitUrl, config: &Config) -> bool {
     config
         .routes
         .iter()
+        .filter(|route| route.download_paths.is_none())
         .flat_map(|route| &route.destinations)
         .any(|entry| covers(entry, HTTPS_PORT, &path))
 }

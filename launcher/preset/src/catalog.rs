@@ -242,7 +242,6 @@ pub(crate) struct Tools {
     pub own_path: Vec<String>,
     pub toolchain: Vec<Toolchain>,
     pub installation: Vec<Installation>,
-    pub mirror: Vec<Mirror>,
     pub git: Git,
 }
 
@@ -255,6 +254,9 @@ pub(crate) struct Toolchain {
     /// A subfolder that holds the installed versions, any of which may be a link to another
     /// place.
     pub versions: Option<String>,
+    /// The box has a `folder` of its own, with a link to each version, so that it can install another.
+    #[serde(default)]
+    pub is_extended: bool,
 }
 
 /// If the folder above a program's holds `landmark`, the box can read its `parts`.
@@ -266,15 +268,6 @@ pub(crate) struct Installation {
     /// Whether this is a Python that a virtual environment in the project may link to.
     #[serde(default)]
     pub is_a_base_python: bool,
-}
-
-/// Where an operator names a registry in place of the public one. The box gets the first variable.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Mirror {
-    pub variables: Vec<String>,
-    pub files: Vec<String>,
-    pub key: String,
 }
 
 #[derive(Deserialize)]

@@ -22,6 +22,7 @@ pub(crate) struct Home {
     /// Each of these two is a file's name and its text.
     pub git_config: (String, String),
     pub git_ignore: (String, String),
+    pub tool_settings: Contents,
     /// Pairs of a `site-packages` folder in this home and the operator's folder that it adds to
     /// Python's search path.
     pub user_packages: Vec<(PathBuf, PathBuf)>,
@@ -35,25 +36,6 @@ pub(crate) struct AgentFolder {
     pub default_path: PathBuf,
     pub path: PathBuf,
     pub contents: Contents,
-}
-
-impl AgentFolder {
-    fn fill(
-        &self,
-        home: &Path,
-        box_dir: &Path,
-        variables: &BTreeMap<String, String>,
-        is_alone: bool,
-    ) -> io::Result<()> {
-        let stamps =
-            Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()?;
-        let places = Places {
-            home: &Folder::open(home)?,
-            agent: &Folder::open(&self.path)?,
-            stamps: &stamps,
-        };
-        self.contents.put(&places, variables, is_alone)
-    }
 }
 
 impl Home {
@@ -72,10 +54,21 @@ impl Home {
                 folder.display()
             )
         };
-        self.put(more_git_config).map_err(|error| failed(&self.path, error))?;
+        // Each set of contents has a folder of stamps, under its name.
+        let put = |contents: &Contents, name: &str, folder: &Path| {
+            let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(name))?.locked()?;
+            let places = Places {
+                home: &Folder::open(&self.path)?,
+                agent: &Folder::open(folder)?,
+                stamps: &stamps,
+            };
+            contents.put(&places, variables, is_alone)
+        };
+        let filled =
+            self.put(more_git_config).and_then(|()| put(&self.tool_settings, "tools", &self.path));
+        filled.map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
-        Ok(agent
-            .fill(&self.path, box_dir, variables, is_alone)
+        Ok(put(&agent.contents, &agent.preset, &agent.path)
             .map_err(|error| failed(&agent.path, error))?)
     }
 

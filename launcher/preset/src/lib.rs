@@ -24,6 +24,7 @@ mod portable;
 pub mod programs;
 mod project;
 mod quoting;
+mod registries;
 mod rules;
 mod secrets;
 mod stamp;
@@ -45,6 +46,7 @@ use catalog::Catalog;
 pub use catalog::agent_utilities;
 use choice::Choice;
 pub use committed::{CommittedLabels, label_for_decider};
+use contents::Contents;
 pub use flags::Flags;
 pub use git::Setting as GitSetting;
 use home::{AgentFolder, Home};
@@ -60,6 +62,10 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// The values of `preset` and `--preset`.
 pub const PRESETS: [&str; 8] =
     ["auto", "claude", "codex", "gemini", "opencode", "pi", "strands", "general"];
+
+/// The name, beside the box directory, of the box's store for pnpm. It is not in the home, where the box could put a link
+/// in its place.
+pub const PNPM_STORE: &str = "pnpm";
 
 /// The most hooks that are named in warnings after a run has left new ones behind.
 const MAX_HOOK_WARNINGS: usize = 20;
@@ -89,6 +95,8 @@ pub struct Preset {
     /// If the agent cannot work, as when it has no key, the reason in one line.
     pub lack: Option<String>,
     pub account: Account,
+    /// The box's own store for pnpm, and the path at which it must appear.
+    pub pnpm_store: Option<(PathBuf, PathBuf)>,
     pub git_settings: Vec<GitSetting>,
     /// The added settings and rules, in the formats of `box.toml` and `policy.dw`.
     layer: Layer,
@@ -137,9 +145,18 @@ impl Preset {
         self.home.fill(&config.shared_dir, &variables, &entries.collect::<String>(), is_alone)
     }
 
+    pub fn home(&self) -> &Path {
+        &self.home.path
+    }
+
     /// Lets the box find a path below the operator's home as `~/…` too. It is only a convenience, and so cannot fail.
     pub fn link_into_home(&self, path: &Path, host_env: &HostEnv) {
         drop(path.strip_prefix(&host_env.home).map(|below_home| self.home.link(path, below_home)));
+    }
+
+    /// Has Chromium find its store of certificates in this folder of the box's. Nothing else needs it, so it cannot fail.
+    pub fn link_browser_store(&self, folder: &Path) {
+        drop(self.home.link(folder, Path::new(".pki/nssdb")));
     }
 
     /// Names the committed secrets that no earlier start has named. The caller must hold the box's lock.
@@ -212,6 +229,10 @@ pub fn prepare(
         if let Some(route) = config.routes.iter_mut().find(|route| route.name == name) {
             addition.apply(route);
         }
+    }
+    // A replacement for the gateway may not know how to keep a password to downloads.
+    if !config.checkpoints.contains_key("egress") {
+        config.routes.extend(overlay.routes);
     }
     config.check_links_under([])?;
     config.warnings.extend(overlay.warnings);
@@ -330,9 +351,29 @@ fn apply(
     let own_home = process.env.get("HOME").map_or(home.as_path(), Path::new);
     let account = Account::of_the_operator(own_home);
     overlay.env.extend(["USER", "LOGNAME"].map(|name| (name.into(), account.name.clone())));
-    // Node's own folder is read-only.
-    overlay.env.insert("npm_config_prefix".into(), as_text(home.join(".local")));
-    overlay.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
+    // The portable engine has no mounts.
+    let pnpm_store = if config.engine == Engine::Portable {
+        None
+    } else {
+        toolchains::pnpm_store(&trusted_paths)
+    };
+    let places = [
+        ("HOME", Some(home.clone())),
+        ("NODE_FOLDER", toolchains::node_folder(&trusted_paths)),
+        ("PNPM_STORE", pnpm_store.clone()),
+        ("PROJECT", Some(config.top.clone())),
+    ];
+    let places: BTreeMap<_, _> =
+        places.into_iter().filter_map(|(name, path)| Some((name, as_text(path?)))).collect();
+    for (name, value) in &tools.env {
+        let value = quoting::expand(value, |place| places.get(place).cloned());
+        overlay.env.extend(value.map(|value| (name.clone(), value)));
+    }
+    overlay.env.extend(agent.env.clone());
+    let pnpm_store = pnpm_store.map(|path| (beside_box_dir(PNPM_STORE), path));
+    if let Some((own, _)) = &pnpm_store {
+        project::make_folder(own)?;
+    }
     overlay.env.extend(variables.named(&[tools.pass.as_slice(), &agent.pass].concat()));
     toolchains::add_to_overlay(&mut overlay, &trusted_paths, &tools, agent, process);
     for word in &words {
@@ -356,6 +397,11 @@ fn apply(
         variables: &variables,
     };
     let models = models::add_to_overlay(&mut overlay, inputs, &providers, &words, is_chosen)?;
+    let tool_settings = Contents {
+        copies: registries::add_to_overlay(&mut overlay, &trusted_paths, &places)?,
+        skips_linked_folders: true,
+        ..toolchains::version_links(&trusted_paths, &tools, &home)
+    };
     let git_settings = git::settings(&trusted_paths, &[]);
     let ([git_config, git_ignore], git_runs) =
         git::add_to_overlay(&mut overlay, &trusted_paths, config, &tools.git, &git_settings);
@@ -390,12 +436,20 @@ fn apply(
         model_hosts: models.hosts.into_iter().collect(),
         lack: if is_guess { None } else { models.lack },
         account,
+        pnpm_store,
         git_settings,
         frozen: None,
         committed_secrets: Vec::new(),
         masked: secrets::files_in(&overlay.searched, &tools.git.ignore),
         layer: overlay.layer(origin)?,
-        home: Home { path: home, git_config, git_ignore, user_packages, agent: agent_folder },
+        home: Home {
+            path: home,
+            git_config,
+            git_ignore,
+            tool_settings,
+            user_packages,
+            agent: agent_folder,
+        },
     };
     Ok((preset, required, overlay))
 }

@@ -28,7 +28,10 @@ pub(crate) struct PresetOverlay {
     pub egress: BTreeMap<String, Value>,
     /// By the name of a route in `egress`.
     pub route_additions: BTreeMap<String, RouteAddition>,
+    /// The routes for registries' passwords. They come after the config's, which therefore win.
+    pub routes: Vec<Route>,
     pub hosts: BTreeMap<String, String>,
+    pub ca_files: BTreeSet<String>,
     pub rules: String,
     pub warnings: Vec<String>,
 }
@@ -82,7 +85,7 @@ impl PresetOverlay {
             "shell": { "from_host": self.from_host },
             "labels": self.labels,
             "egress": self.egress,
-            "network": { "hosts": self.hosts },
+            "network": { "hosts": self.hosts, "ca_files": self.ca_files },
         });
         drop_empty(&mut tables);
         Ok(Layer {

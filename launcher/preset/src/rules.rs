@@ -69,9 +69,17 @@ impl Host {
         self.port.is_some()
     }
 
+    /// As a destination. One with no port would also cover plain HTTP.
+    pub(crate) fn with_port(&self) -> String {
+        if self.port() == 443 { format!("{self}:443") } else { self.to_string() }
+    }
+
     pub(crate) fn is_loopback(&self) -> bool {
         self.name == "localhost"
-            || self.name.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+            || self
+                .name
+                .parse()
+                .is_ok_and(|ip: std::net::IpAddr| ip.is_loopback() || ip.is_unspecified())
     }
 
     /// The test for it in a rule.
@@ -134,7 +142,7 @@ pub(crate) fn permit(id: &str, hosts: &BTreeSet<Host>, conditions: &str) -> Stri
 }
 
 /// Returns a rule that permits connections to these servers, and requests for their paths and what lies below.
-pub(crate) fn permit_paths(id: &str, servers: &[Server]) -> String {
+pub(crate) fn permit_paths(id: &str, servers: &[Server], conditions: &str) -> String {
     // INVARIANT: `Server::of` takes no URL with a quote or a backslash.
     let test = |Server { host, path, .. }: &Server| {
         let pattern = path.replace('*', r"\*");
@@ -148,7 +156,10 @@ pub(crate) fn permit_paths(id: &str, servers: &[Server]) -> String {
     permit(
         id,
         &hosts,
-        &format!("\nunless {{ context.input has path && !(\n    {}) }}", tests.join(" ||\n    ")),
+        &format!(
+            "\nunless {{ context.input has path && !(\n    {}) }}{conditions}",
+            tests.join(" ||\n    ")
+        ),
     )
 }
 

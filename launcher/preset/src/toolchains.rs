@@ -1,15 +1,14 @@
-//! The operator's installed software, which the box can read, and the mirrors that it downloads from.
+//! The operator's installed software, which the box can read.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Process;
 use bulkhead_proto::text::as_text;
 
-use crate::catalog::{Agent, Installation, Mirror, Tools};
+use crate::catalog::{Agent, Installation, Toolchain, Tools};
+use crate::contents::Contents;
 use crate::host_files::{TrustedPaths, children, links_in, variable};
 use crate::overlay::PresetOverlay;
-use crate::rules::{self, Server};
 
 /// Each may be a virtual environment in the project, whose Python is installed elsewhere.
 const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
@@ -22,14 +21,13 @@ pub(crate) fn add_to_overlay(
     process: &Process,
 ) {
     for toolchain in &tools.toolchain {
-        let named = toolchain.variable.as_deref().and_then(variable).map(PathBuf::from);
-        let Some(folder) = named.or_else(|| Some(trusted_paths.path(toolchain.folder.as_ref()?)))
-        else {
-            continue;
-        };
+        let Some(folder) = folder_of(toolchain, trusted_paths) else { continue };
         let is_visible =
             overlay.grant(trusted_paths, &folder) || trusted_paths.is_writable(&folder);
-        if is_visible && let Some(name) = &toolchain.variable {
+        if is_visible
+            && !toolchain.is_extended
+            && let Some(name) = &toolchain.variable
+        {
             overlay.env.insert(name.clone(), as_text(&folder));
         }
         if let Some(versions) = &toolchain.versions {
@@ -79,7 +77,6 @@ pub(crate) fn add_to_overlay(
     for folder in &on_path {
         grant_linked_programs(overlay, trusted_paths, tools, folder);
     }
-    mirrors(overlay, trusted_paths, &tools.mirror);
 }
 
 /// Grants the folders that `pip install --user` has filled. Returns each as a path relative
@@ -168,38 +165,58 @@ fn grant_node_modules(overlay: &mut PresetOverlay, trusted_paths: &TrustedPaths<
     }
 }
 
-/// Points the box at the operator's package mirrors, and permits downloads from them. Without
-/// this, a name that is private to a mirror would be fetched from the public registry.
-fn mirrors(overlay: &mut PresetOverlay, trusted_paths: &TrustedPaths<'_>, mirrors: &[Mirror]) {
-    let mut hosts = BTreeSet::new();
-    for mirror in mirrors {
-        let in_file = |file: &String| {
-            let text = trusted_paths.read(&trusted_paths.path(file))?;
-            let (_, value) = text
-                .lines()
-                .filter_map(|line| line.split_once('='))
-                .rfind(|(key, _)| key.trim() == mirror.key)?;
-            Some(value.trim().trim_matches(['"', '\'']).to_owned())
+/// Returns the links through which the box's own folder for a toolchain has the operator's versions, and the names of
+/// earlier ones whose version has gone.
+pub(crate) fn version_links(
+    trusted_paths: &TrustedPaths<'_>,
+    tools: &Tools,
+    home: &Path,
+) -> Contents {
+    let mut contents = Contents::default();
+    for toolchain in tools.toolchain.iter().filter(|it| it.is_extended) {
+        let Some(((own, versions), folder)) = toolchain
+            .folder
+            .as_ref()
+            .zip(toolchain.versions.as_ref())
+            .zip(folder_of(toolchain, trusted_paths))
+        else {
+            continue;
         };
-        let url = mirror
-            .variables
-            .iter()
-            .find_map(|name| variable(name))
-            .or_else(|| mirror.files.iter().find_map(in_file));
-        let Some((url, name)) = url.zip(mirror.variables.first()) else { continue };
-        let url = without_password(&url);
-        if let Some(server) = Server::of(&url)
-            && !server.host.is_loopback()
-        {
-            hosts.insert(server.host);
-        }
-        overlay.env.insert(name.clone(), url);
+        let name =
+            |version: &Path| Some(format!("{own}/{versions}/{}", version.file_name()?.to_str()?));
+        let earlier = links_in(&home.join(own.trim_start_matches("~/")).join(versions));
+        contents
+            .unlinked
+            .extend(earlier.iter().filter(|link| !link.exists()).filter_map(|link| name(link)));
+        let installed = children(&folder.join(versions)).into_iter();
+        contents.links.extend(installed.filter_map(|version| Some((name(&version)?, version))));
     }
-    overlay.rules += &rules::permit("preset_mirror", &hosts, rules::DOWNLOADS_ONLY);
+    contents
 }
 
-fn without_password(url: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
-    let authority = rest.split('/').next().unwrap_or_default();
-    format!("{scheme}://{}", rest.split_at(authority.rfind('@').map_or(0, |at| at + 1)).1)
+/// The folder of the Node on `PATH`, which has npm's settings for the machine.
+pub(crate) fn node_folder(trusted_paths: &TrustedPaths<'_>) -> Option<PathBuf> {
+    let node = bulkhead_config::find_on_path("node", trusted_paths.host_env.path.as_deref()?)?;
+    Some(trusted_paths.real_if_trusted(&node)?.parent()?.parent()?.into())
+}
+
+/// Where the operator's pnpm keeps its store. It records that path in `node_modules`, and refuses to work with another.
+/// So the box's own store must appear there.
+pub(crate) fn pnpm_store(trusted_paths: &TrustedPaths<'_>) -> Option<PathBuf> {
+    let on_path = || bulkhead_config::find_on_path("pnpm", trusted_paths.host_env.path.as_deref()?);
+    if !trusted_paths.workspace.join("pnpm-lock.yaml").exists() {
+        on_path()?;
+    }
+    let data = variable("XDG_DATA_HOME").unwrap_or_else(|| "~/.local/share".into());
+    let folder = variable("PNPM_HOME").unwrap_or_else(|| format!("{data}/pnpm"));
+    let store = trusted_paths.path(&folder).join("store");
+    // Programs that pnpm has installed for the operator may run from `links`, so that must stay in sight.
+    let has_programs = children(&store).iter().any(|version| version.join("links").exists());
+    let is_plain = store.is_absolute() && bulkhead_sandbox::links_along(&store).is_empty();
+    (is_plain && !has_programs && !trusted_paths.is_writable(&store)).then_some(store)
+}
+
+fn folder_of(toolchain: &Toolchain, trusted_paths: &TrustedPaths<'_>) -> Option<PathBuf> {
+    let named = toolchain.variable.as_deref().and_then(variable).map(PathBuf::from);
+    named.or_else(|| Some(trusted_paths.path(toolchain.folder.as_ref()?)))
 }

@@ -13,6 +13,7 @@ mod setups;
 #[cfg(target_os = "linux")]
 pub(crate) mod standalone;
 mod system;
+mod tools_folders;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -96,6 +96,7 @@ pub(crate) fn egress_setup(
             holders: route.holders.clone(),
             renewed: route.is_fetched() || matches!(route.source, SecretSource::File(_)),
             is_for_a_model: has_prices && route.is_for_a_model,
+            download_paths: route.download_paths.clone(),
             is_login: matches!(route.source, SecretSource::Login(_)),
             headers: route
                 .headers

@@ -123,6 +123,7 @@ impl Plan<'_> {
         for grant in caller.grants.iter().filter(|grant| !caller.views(&grant.path)) {
             sandbox.expose(&grant.path, if grant.writes() { Access::Write } else { Access::Read });
         }
+        self.add_tools_folders(caller, sandbox);
         self.add_stand_ins(caller, sandbox);
     }
 

@@ -80,6 +80,11 @@ pub(super) fn start<'a>(
     system.take_snapshot(&context.runtime_dir)?;
     if let Some(preset) = context.preset.filter(|_| !context.host.backend.is_in_place()) {
         system.replace_account(&preset.account, &context.runtime_dir)?;
+        #[cfg(target_os = "linux")]
+        trust::browser::write(
+            &context.runtime_dir.join(trust::BROWSER_STORE),
+            &authority.certificate_pem,
+        )?;
     }
     system.check_secret_files(context.config)?;
     if !context.config.scores.is_empty() {

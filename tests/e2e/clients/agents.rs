@@ -59,5 +59,5 @@ fn npm_installs_from_a_registry() {
     install(DENIED).exits(1).says(&denial(443));
     web.assert_untouched();
     assert_eq!(install("api.test").ok(), "6\n");
-    assert_eq!(web.paths(), ["/files/@sea%2Ftides", "/files/tides.tgz"]);
+    assert_eq!(web.paths(), ["/files/@sea%2Ftides", "/files/all/@sea/tides/-/tides-1.0.0.tgz"]);
 }

@@ -7,7 +7,7 @@ use super::{Running, TestBox, certify, eventually};
 /// The operator's key, which only the gateway and the mock may see.
 pub const KEY: &str = "sk-fake-operator-9c27e1";
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
     "model.test",
     "other.test",
     "api.anthropic.com",
@@ -17,6 +17,7 @@ const NAMES: [&str; 11] = [
     "bedrock.eu-west-1.amazonaws.com",
     "chatgpt.com",
     "generativelanguage.googleapis.com",
+    "github.com",
     "platform.claude.com",
     "us-east5-aiplatform.googleapis.com",
 ];

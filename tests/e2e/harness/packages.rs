@@ -27,12 +27,13 @@ impl TestBox {
         let mut version = json!({ "name": "@sea/tides", "version": "1.0.0" });
         self.write("servers/package/package.json", &version.to_string())
             .write("servers/package/index.js", "exports.high = 6;\n");
+        let archive = "all/@sea/tides/-/tides-1.0.0.tgz";
         let packed = self.outside(&format!(
-            "cd ../servers; mkdir -p {folder}; tar cz package | tee {folder}/tides.tgz | sha1sum"
+            "cd ../servers; to={folder}/{archive}; mkdir -p ${{to%/*}}; tar cz package | tee $to | sha1sum"
         ));
         version["dist"] =
-            json!({ "tarball": format!("{url}/tides.tgz"), "shasum": &packed.ok()[..40] });
-        let listing = json!({ "name": "@sea/tides", "versions": { "1.0.0": version } });
+            json!({ "tarball": format!("{url}/{archive}"), "shasum": &packed.ok()[..40] });
+        let listing = json!({ "name": "@sea/tides", "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": version } });
         self.write(&format!("servers/{folder}/@sea/tides"), &listing.to_string());
     }
 }

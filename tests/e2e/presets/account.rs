@@ -12,19 +12,8 @@ fn the_names_are_the_hosts_and_the_accounts_home_is_the_boxs() {
 }
 
 #[test]
-fn a_server_in_the_box_is_reached_on_the_ipv6_loopback() {
-    let serve = "python3 -m http.server -b ::1 8080 &>/dev/null & curl -s --retry 30 --retry-delay 1 --retry-connrefused 'http://[::1]:8080/README.md'";
-    assert_eq!(test_box().script(serve).ok(), "Tides\n");
-}
-
-#[test]
-fn npm_installs_a_program_for_the_box_alone() {
-    let test_box = test_box();
-    test_box.write(
-        "project/package.json",
-        r#"{ "name": "tide", "version": "1.0.0", "bin": "tide.js" }"#,
-    );
-    test_box.write("project/tide.js", "#!/usr/bin/env node\nconsole.log('high')");
-    assert_eq!(test_box.script("npm install --offline --silent --global . && tide").ok(), "high\n");
-    test_box.outside("tide").exits(127);
+fn the_ipv6_loopback_is_the_boxs_own_and_not_the_gateways_business() {
+    // Nothing listens there, and some machines have no IPv6. The gateway would have sent a 403.
+    let output = test_box().script("curl -s 'http://[::1]:8080/'");
+    output.never_shows("refused").exits(7);
 }

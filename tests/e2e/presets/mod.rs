@@ -5,6 +5,8 @@ mod account;
 mod agents;
 mod allow;
 mod asking;
+#[cfg(all(feature = "agents", target_os = "linux"))]
+mod compat;
 mod files;
 mod git;
 mod init;
@@ -15,6 +17,7 @@ mod masking;
 mod network;
 mod projects;
 mod random_git;
+mod registries;
 mod remotes;
 mod review;
 mod settings;
@@ -32,16 +35,28 @@ const NO_ENV_TEXT: &str = "[policy: secrets]: This file holds secrets.";
 const MASK: &str = "masked-by-bulkhead";
 /// It is long enough to be taken for a secret in an agent's settings.
 const TOKEN: &str = "secret-of-a-gateway-70c3";
-const NAMES: [&str; 10] = [
+const NAMES: [&str; 22] = [
     "api.anthropic.com",
     "api.openai.com",
     "bedrock-runtime.us-west-2.amazonaws.com",
+    "files.pythonhosted.org",
+    "github.com",
     "index.crates.io",
+    "nodejs.org",
     "other.test",
+    "plugins.gradle.org",
+    "proxy.golang.org",
     "pypi.org",
     "registry.npmjs.org",
+    "registry.yarnpkg.com",
+    "release-assets.githubusercontent.com",
+    "repo.maven.apache.org",
+    "repo.yarnpkg.com",
+    "services.gradle.org",
     "static.crates.io",
+    "static.rust-lang.org",
     "storage.googleapis.com",
+    "sum.golang.org",
     "www.other.test",
 ];
 

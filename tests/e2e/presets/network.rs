@@ -7,7 +7,7 @@ use super::{Web, test_box};
 use crate::clients::servers::reserve_port;
 use crate::harness::{Running, eventually};
 
-const STATUS: &str = "status() { curl -so /dev/null -w '%{http_code} ' \"$@\"; };";
+pub const STATUS: &str = "status() { curl -so /dev/null -w '%{http_code} ' \"$@\"; };";
 
 #[test]
 fn a_registry_gives_downloads_and_takes_no_upload() {
@@ -49,30 +49,22 @@ fn allow_host_opens_one_host_for_one_run() {
 }
 
 #[test]
-fn gos_bucket_is_the_only_one_that_gives_downloads() {
+fn a_host_where_anyone_can_publish_gives_only_the_tools_own_downloads() {
     let test_box = test_box();
     let web = Web::start(&test_box);
-    let script = format!(
-        "{STATUS} for path in proxy-golang-org-prod other proxy-golang-org-prod/../other; do status -L --path-as-is https://storage.googleapis.com/$path/a.zip; done"
-    );
-    assert_eq!(web.script(&test_box, &script).ok(), "404 403 403 ");
-    assert_eq!(web.server.paths(), ["/proxy-golang-org-prod/a.zip"]);
-}
-
-#[test]
-fn the_operators_mirror_stands_in_for_a_registry() {
-    let mut test_box = test_box();
-    let web = Web::start(&test_box);
-    test_box
-        .write(".npmrc", "registry = https://other.test/npm/\n//other.test/:_authToken=hidden\n");
-    test_box.set("PIP_INDEX_URL", "https://user:hidden@www.other.test/simple");
-    let script = format!(
-        "{STATUS} status https://other.test/echo; status -d x https://www.other.test/echo; echo $npm_config_registry $PIP_INDEX_URL; env >&2"
-    );
-    assert_eq!(
-        web.script(&test_box, &script).never_shows("hidden").ok(),
-        "200 403 https://other.test/npm/ https://www.other.test/simple\n"
-    );
+    for (host, own) in [
+        ("storage.googleapis.com", "proxy-golang-org-prod"),
+        ("github.com", "gradle/gradle-distributions/releases/download"),
+        ("release-assets.githubusercontent.com", "github-production-release-asset/696192900"),
+    ] {
+        let script = format!(
+            "{STATUS} for path in {own} {own}0 {own}/../other; do status -L --path-as-is https://{host}/$path/a.zip; done"
+        );
+        let before = web.server.paths().len();
+        let output = web.script(&test_box, &script);
+        assert_eq!(output.says(&format!("bulkhead allow {host}")).ok(), "404 403 403 ");
+        assert_eq!(web.server.paths()[before..], [format!("/{own}/a.zip")]);
+    }
 }
 
 #[test]

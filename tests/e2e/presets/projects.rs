@@ -26,10 +26,8 @@ pub fn work_and_commit(test_box: &TestBox, web: &Web, work: &str) -> String {
     output.stdout
 }
 
-#[test]
-fn a_rust_project_through_rustup() {
-    let mut test_box = test_box();
-    let web = Web::start(&test_box);
+/// Gives the home a rustup, whose default toolchain is the one that built the tests.
+pub fn install_rustup(test_box: &mut TestBox) {
     let on_path = || {
         std::env::split_paths(&std::env::var_os("PATH").unwrap())
             .find(|folder: &PathBuf| folder.join("rustup").exists())
@@ -43,6 +41,13 @@ fn a_rust_project_through_rustup() {
     .ok();
     let path = format!("{}:/usr/bin:/bin", test_box.at(".cargo/bin").display());
     test_box.set("PATH", &path);
+}
+
+#[test]
+fn a_rust_project_through_rustup() {
+    let mut test_box = test_box();
+    let web = Web::start(&test_box);
+    install_rustup(&mut test_box);
 
     let package =
         |name: &str| format!("[package]\nname = '{name}'\nversion = '1.0.0'\nedition = '2021'\n");

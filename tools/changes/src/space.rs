@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use bulkhead_changes::{RUNS_FOLDER, STORE_FOLDER};
 use bulkhead_cli_args::changes::List;
 use bulkhead_config::HostEnv;
-use bulkhead_preset::{PRESETS, Project, shown};
+use bulkhead_preset::{PNPM_STORE, PRESETS, Project, shown};
 use bulkhead_proto::text::as_text;
 use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
 use serde_json::json;
@@ -43,13 +43,14 @@ impl Kept<'_> {
     pub fn caches(&self) -> Vec<PathBuf> {
         let home = self.beside("home");
         let caches = HOME_CACHES.iter().map(|cache| home.join(cache));
-        let caches = caches.chain([self.0.join(bulkhead_launcher::SERVER_CACHES)]);
+        let caches =
+            caches.chain([self.0.join(bulkhead_launcher::SERVER_CACHES), self.beside(PNPM_STORE)]);
         caches.filter(|path| path.canonicalize().is_ok_and(|real| real == *path)).collect()
     }
 
     /// The box directory, its home, and each agent's settings and sessions.
     pub fn everything(&self) -> Vec<PathBuf> {
-        let beside = PRESETS.into_iter().chain(["home"]).map(|name| self.beside(name));
+        let beside = PRESETS.into_iter().chain(["home", PNPM_STORE]).map(|name| self.beside(name));
         beside.chain([self.0.into()]).collect()
     }
 

@@ -116,7 +116,7 @@ pub(crate) fn add_to_overlay(
     }
     let ModelFinder { overlay, mut hosts, paths, substitutions, .. } = finder;
     overlay.rules += &rules::permit("preset_model", &hosts, "");
-    overlay.rules += &rules::permit_paths("preset_model_paths", &paths);
+    overlay.rules += &rules::permit_paths("preset_model_paths", &paths, "");
     hosts.extend(paths.into_iter().map(|server| server.host));
     Ok(Models { hosts, substitutions, lack })
 }

@@ -1,5 +1,8 @@
 //! The system's trust stores as a workload sees them, for clients that heed no variable.
 
+#[cfg(target_os = "linux")]
+pub(crate) mod browser;
+
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,6 +15,7 @@ use rustls_pki_types::pem::PemObject;
 /// Relative to the box's runtime directory.
 const BUNDLE: &str = "bundle.pem";
 const JAVA_STORE: &str = "cacerts";
+pub(crate) const BROWSER_STORE: &str = "nssdb";
 
 pub(crate) const MACOS_BUNDLE: &str = "/private/etc/ssl/cert.pem";
 /// Debian's and Arch's, Fedora's, SUSE's, then Apple's.

@@ -1,0 +1,126 @@
+//! The user's package settings hold in the box, and their passwords stay outside. `compat` has more package managers.
+
+use super::network::STATUS;
+use super::{TOKEN, Web, test_box};
+use crate::clients::servers::FOLDER;
+use crate::harness::TestBox;
+
+/// `me:` and [`TOKEN`], in Base64.
+pub const BASIC: &str = "Basic bWU6c2VjcmV0LW9mLWEtZ2F0ZXdheS03MGMz";
+/// Prints the box's variables, and any secret in its home.
+pub const SEARCH: &str = "(env; grep -RsIh -e secret-of -e bWU6 ~/; true) >&2";
+
+#[track_caller]
+fn pip_downloads_from_the_company(test_box: &TestBox) {
+    let web = Web::start(test_box);
+    test_box.publish_wheel("servers/hosts/other.test/simple");
+    let output = web.script(test_box, &format!("python3 -m pip download -q tides; {SEARCH}"));
+    output.never_shows(TOKEN).never_shows("bWU6").never_shows("bulkhead: refused").ok();
+    assert!(test_box.has("project/tides-1.0-py3-none-any.whl"), "{}", output.stderr);
+    assert!(web.server.header("host").iter().all(|host| host == "other.test"));
+    assert!(web.server.header("authorization").iter().all(|login| login == BASIC));
+}
+
+#[test]
+fn pip_has_its_index_and_a_password_from_its_url_or_from_netrc() {
+    let settings = format!(
+        "\u{feff}# {TOKEN}\r\n[global]\r\nproxy = http://me:{TOKEN}@proxy.test\r\nindex-url = https://me:{TOKEN}@other.test/first\r\nextra-index-url =\r\n  https://me:{TOKEN}@other.test/simple\r\n"
+    );
+    pip_downloads_from_the_company(test_box().write(".config/pip/pip.conf", &settings));
+
+    let netrc = format!(
+        "machine pypi.org login me password no\nmachine other.test\n login me\n password {TOKEN}\n"
+    );
+    pip_downloads_from_the_company(
+        test_box().set("PIP_INDEX_URL", "https://other.test/simple").write(".netrc", &netrc),
+    );
+}
+
+#[test]
+fn a_token_goes_only_with_downloads_from_its_registry_and_leaves_with_its_file() {
+    let test_box = test_box();
+    let web = Web::start(&test_box);
+    let settings = "@corp:registry=https://other.test/echo/\nignore-scripts=true\n";
+    test_box.write(".npmrc", &format!("{settings}//other.test/echo/:_authToken={TOKEN}\n"));
+    let script = format!(
+        "{STATUS} cat ~/.npmrc; for request in echo/tides echo/-/whoami files/tides 'echo/tides -d a'; do status https://other.test/$request; done"
+    );
+    assert_eq!(web.script(&test_box, &script).ok(), format!("{settings}200 200 404 403 "));
+    // A grant lets the upload pass, but not as the user.
+    let upload = ["--allow-host=other.test", "-c", "curl -sd a https://other.test/echo/tides"];
+    assert_eq!(web.run(&test_box, "shell", &upload).ok(), "a");
+    assert_eq!(web.server.header("authorization"), [&format!("Bearer {TOKEN}"), "", "", ""]);
+
+    test_box.outside("rm ~/.npmrc").ok();
+    let script =
+        format!("{STATUS} test ! -e ~/.npmrc && status https://other.test/echo/tides; true");
+    assert_eq!(web.script(&test_box, &script).ok(), "000 ");
+}
+
+#[test]
+fn no_secret_in_a_tools_settings_enters_the_box() {
+    let mut test_box = test_box();
+    test_box.set("GOPROXY", &format!("https://me:{TOKEN}@other.test/go,direct"));
+    test_box.set("UV_DEFAULT_INDEX", &format!("https://other.test/simple?key={TOKEN}"));
+    for (file, text) in [
+        (
+            ".cargo/config.toml",
+            "[registries.corp]\nindex = 'sparse+https://other.test/index/'\ntoken = 'TOKEN'\n[env]\nA = 'TOKEN'",
+        ),
+        (".config/mise/config.toml", "[env]\nKEY = 'TOKEN'\n[tools]\nnode = '18'"),
+        (".gradle/gradle.properties", "signing.password=TOKEN\nnexusPassword=TOKEN"),
+        (
+            ".gradle/init.d/corp.gradle",
+            "ext.key = 'TOKEN'\nrepositories { maven { url 'https://other.test/m' } }",
+        ),
+        (
+            ".m2/settings.xml",
+            "<settings><profiles><profile><id>a</id><properties><key>TOKEN</key></properties></profile></profiles></settings>",
+        ),
+        (".yarnrc.yml", "npmAuthToken: TOKEN\nnodeLinker: pnp"),
+    ] {
+        test_box.write(file, &text.replace("TOKEN", TOKEN));
+    }
+    let script = format!("echo $GOPROXY $UV_DEFAULT_INDEX; cat ~/.yarnrc.yml; {SEARCH}");
+    assert_eq!(
+        test_box.script(&script).never_shows(TOKEN).says("a registry's URL in your variables").ok(),
+        "https://other.test/go,direct https://withheld-by-bulkhead.invalid/\nnodeLinker: pnp\n"
+    );
+}
+
+#[test]
+fn a_file_that_is_not_valid_or_that_the_box_can_write_is_named_and_opens_no_host() {
+    let test_box = test_box();
+    let web = Web::start(&test_box);
+    test_box
+        .write("project/npmrc", "registry=https://other.test")
+        .write(".m2/settings.xml", "<settings>https://other.test");
+    test_box.outside("ln -s project/npmrc ~/.npmrc").ok();
+    web.script(&test_box, "curl https://other.test/echo")
+        .says("~/.npmrc is not valid, or the box can write it")
+        .says("~/.m2/settings.xml is not valid")
+        .says("[default-deny]");
+    web.server.assert_untouched();
+}
+
+#[test]
+fn a_link_in_the_boxs_home_takes_no_copy_and_stops_no_start() {
+    let test_box = test_box();
+    test_box.script("mkdir elsewhere; ln -s $PWD/elsewhere ~/.pip").ok();
+    test_box.write(".pip/pip.conf", "[global]\ntimeout = 5\n");
+    assert_eq!(test_box.script("ls elsewhere").ok(), "");
+}
+
+#[test]
+fn a_companys_authority_is_trusted_unless_the_box_can_write_its_file() {
+    let mut test_box = test_box();
+    let mut web = Web::start(&test_box);
+    web.flags.retain(|flag| !flag.starts_with("--ca-file"));
+    let script = format!("{STATUS} status https://pypi.org/echo");
+    test_box.outside("cp ../servers/root.pem .").ok();
+    for (folder, status) in [("project", "502 "), (FOLDER, "200 ")] {
+        let path = test_box.at(folder).join("root.pem");
+        test_box.set("NODE_EXTRA_CA_CERTS", path.to_str().unwrap());
+        assert_eq!(web.script(&test_box, &script).ok(), status);
+    }
+}
