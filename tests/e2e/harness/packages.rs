@@ -33,7 +33,7 @@ impl TestBox {
         ));
         version["dist"] =
             json!({ "tarball": format!("{url}/{archive}"), "shasum": &packed.ok()[..40] });
-        let listing = json!({ "name": "@sea/tides", "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": version } });
+        let listing = json!({ "name": "@sea/tides", "time": { "1.0.0": "2020-01-01T00:00:00Z" }, "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": version } });
         self.write(&format!("servers/{folder}/@sea/tides"), &listing.to_string());
     }
 }

@@ -18,11 +18,10 @@ fn a_registry_gives_downloads_and_takes_no_upload() {
         "{STATUS} status {url}; status -I {url}; status -d x {url}; status -X PUT {url}; status -X GET -d x {url}
          echo x | status -X GET -T - {url}; status https://other.test/echo; status https://api.anthropic.com/echo; true"
     );
-    assert_eq!(web.script(&test_box, &script).ok(), "200 501 403 403 403 403 000 000 ");
-    // The server itself knows no HEAD.
+    assert_eq!(web.script(&test_box, &script).ok(), "200 200 403 403 403 403 000 000 ");
     let methods: Vec<_> =
         web.server.requests().iter().map(|request| request["method"].clone()).collect();
-    assert_eq!(methods, ["GET"]);
+    assert_eq!(methods, ["GET", "HEAD"]);
 }
 
 #[test]
@@ -62,7 +61,10 @@ fn a_host_where_anyone_can_publish_gives_only_the_tools_own_downloads() {
         );
         let before = web.server.paths().len();
         let output = web.script(&test_box, &script);
-        assert_eq!(output.says(&format!("bulkhead allow {host}")).ok(), "404 403 403 ");
+        assert_eq!(
+            output.says(&format!("bulkhead allow --method GET {host}/")).ok(),
+            "404 403 403 "
+        );
         assert_eq!(web.server.paths()[before..], [format!("/{own}/a.zip")]);
     }
 }

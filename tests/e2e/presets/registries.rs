@@ -7,8 +7,8 @@ use crate::harness::TestBox;
 
 /// `me:` and [`TOKEN`], in Base64.
 pub const BASIC: &str = "Basic bWU6c2VjcmV0LW9mLWEtZ2F0ZXdheS03MGMz";
-/// Prints the box's variables, and any secret in its home.
-pub const SEARCH: &str = "(env; grep -RsIh -e secret-of -e bWU6 ~/; true) >&2";
+/// Prints any secret in the box's variables or in its home.
+pub const SEARCH: &str = "(env | grep -rsIh -e secret-of -e bWU6 - ~/; true) >&2";
 
 #[track_caller]
 fn pip_downloads_from_the_company(test_box: &TestBox) {
@@ -106,7 +106,7 @@ fn a_file_that_is_not_valid_or_that_the_box_can_write_is_named_and_opens_no_host
 #[test]
 fn a_link_in_the_boxs_home_takes_no_copy_and_stops_no_start() {
     let test_box = test_box();
-    test_box.script("mkdir elsewhere; ln -s $PWD/elsewhere ~/.pip").ok();
+    test_box.script("mkdir elsewhere; ln -s \"$PWD/elsewhere\" ~/.pip").ok();
     test_box.write(".pip/pip.conf", "[global]\ntimeout = 5\n");
     assert_eq!(test_box.script("ls elsewhere").ok(), "");
 }

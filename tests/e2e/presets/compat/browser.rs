@@ -24,7 +24,7 @@ fn playwright_opens_a_page_over_https_from_a_host_that_is_allowed() {
         .write("project/open.js", OPEN)
         .write("project/a.html", PAGE)
         .write("servers/files/a.html", PAGE);
-    let open = "node open.js $(dirname $(realpath $(command -v playwright))) file://$PWD/a.html";
+    let open = r#"node open.js "$(dirname "$(realpath "$(command -v playwright)")")" "file://$PWD/a.html""#;
     // The dead proxy keeps the host's browser from calling home.
     assert_eq!(test_box.outside(&format!("all_proxy=http://127.0.0.1:1 {open}")).ok(), "6\n");
 

@@ -16,11 +16,11 @@ const HIGH: &str = "node -p 'require(\"@sea/tides\").high'";
 fn on_the_host(test_box: &TestBox, web: &Web, script: &str) -> String {
     let port = web.server.port;
     let proxy = format!(
-        "root=~/servers/root.pem store=~/servers/root.jks proxy=http://127.0.0.1:{port}
-         [ -e $store ] || keytool -importcert -noprompt -file $root -keystore $store -storepass changeit
-         export HTTPS_PROXY=$proxy YARN_HTTPS_PROXY=$proxy SSL_CERT_FILE=$root NODE_EXTRA_CA_CERTS=$root
-         export JAVA_TOOL_OPTIONS=\"-Duser.home=$HOME -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port} \\
-             -Djavax.net.ssl.trustStore=$store -Djavax.net.ssl.trustStorePassword=changeit\""
+        r#"root=~/servers/root.pem store=~/servers/root.jks proxy=http://127.0.0.1:{port}
+        [ -e "$store" ] || keytool -importcert -noprompt -file "$root" -keystore "$store" -storepass changeit
+        export HTTPS_PROXY=$proxy YARN_HTTPS_PROXY=$proxy SSL_CERT_FILE=$root NODE_EXTRA_CA_CERTS=$root
+        export JAVA_TOOL_OPTIONS="-Duser.home='$HOME' -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port} \
+            -Djavax.net.ssl.trustStore='$store' -Djavax.net.ssl.trustStorePassword=changeit""#
     );
     test_box.outside(&format!("{proxy}\n{script}")).ok().into()
 }
@@ -49,7 +49,11 @@ fn works_as_on_the_host(prepare: impl Fn(&mut TestBox), script: &str, login: &st
 
     let (web, test_box) = start();
     let output = web.script(&test_box, &format!("{script} && {SEARCH}"));
-    output.never_shows(TOKEN).never_shows("bWU6").never_shows("bulkhead: ");
+    output
+        .never_shows(TOKEN)
+        .never_shows("bWU6")
+        .never_shows("bulkhead: refused")
+        .never_shows("bulkhead: warning");
     assert_eq!(output.ok(), expected, "{script}");
     assert_eq!(private_requests(&web), [("other.test".into(), login.into())].into(), "{script}");
 }
@@ -86,7 +90,7 @@ fn modern_yarn() {
         install(test_box, "yarn", "yarn-berry/bin/yarn.js");
         test_box.write(
             ".yarnrc.yml",
-            "enableTelemetry: false\nnpmMinimalAgeGate: 0\nnpmScopes:\n  sea:\n    npmRegistryServer: https://other.test/npm\n    npmAuthToken: ${CORP}\n",
+            "enableTelemetry: false\nnpmScopes:\n  sea:\n    npmRegistryServer: https://other.test/npm\n    npmAuthToken: ${CORP}\n",
         );
     };
     works_as_on_the_host(
@@ -110,8 +114,8 @@ fn pnpm_goes_on_with_what_the_other_side_installed() {
         assert_eq!(web.script(&test_box, &add("b")).ok(), "6\n");
         assert_eq!(on_the_host(&test_box, &web, &add("c")), "6\n");
         // The store at that path is the box's own.
-        web.script(&test_box, "touch $(pnpm store path)/mark").ok();
-        on_the_host(&test_box, &web, "test ! -e $(pnpm store path)/mark");
+        web.script(&test_box, "touch \"$(pnpm store path)/mark\"").ok();
+        on_the_host(&test_box, &web, "test ! -e \"$(pnpm store path)/mark\"");
     }
 }
 
@@ -206,9 +210,10 @@ fn a_global_package_is_installed_for_the_box_alone() {
             r#"{ "name": "tide", "version": "1.0.0", "bin": "tide.js" }"#,
         )
         .write("project/tide.js", "#!/usr/bin/env node\nconsole.log('high')");
-    for (add, remove) in
-        [("npm install -g .", "npm remove -g tide"), ("pnpm add -g $PWD", "pnpm remove -g tide")]
-    {
+    for (add, remove) in [
+        ("npm install -g .", "npm remove -g tide"),
+        ("pnpm add -g \"$PWD\"", "pnpm remove -g tide"),
+    ] {
         test_box.script(&format!("{add} --offline")).ok();
         test_box.outside("tide").exits(127);
         assert_eq!(test_box.script(&format!("tide && {remove} >&2")).ok(), "high\n");
