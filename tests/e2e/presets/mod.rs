@@ -35,13 +35,14 @@ const NO_ENV_TEXT: &str = "[policy: secrets]: This file holds secrets.";
 const MASK: &str = "masked-by-bulkhead";
 /// It is long enough to be taken for a secret in an agent's settings.
 const TOKEN: &str = "secret-of-a-gateway-70c3";
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 24] = [
     "api.anthropic.com",
     "api.openai.com",
     "bedrock-runtime.us-west-2.amazonaws.com",
     "files.pythonhosted.org",
     "github.com",
     "index.crates.io",
+    "index.rubygems.org",
     "nodejs.org",
     "other.test",
     "plugins.gradle.org",
@@ -52,6 +53,7 @@ const NAMES: [&str; 22] = [
     "release-assets.githubusercontent.com",
     "repo.maven.apache.org",
     "repo.yarnpkg.com",
+    "rubygems.org",
     "services.gradle.org",
     "static.crates.io",
     "static.rust-lang.org",

@@ -78,7 +78,7 @@ impl<'a> Settings<'a> {
             };
             Some(Login { protocol: Protocol::Npm, url, prefix, secret })
         };
-        self.table.keys().filter_map(login).chain(self.yarn()).collect()
+        self.table.keys().filter_map(login).chain(self.yarn()).chain(self.bun()).collect()
     }
 
     /// Yarn has one for each scope, for each registry, and for its default registry.
@@ -101,6 +101,29 @@ impl<'a> Settings<'a> {
             Some(Login { protocol: Protocol::Npm, url, prefix, secret })
         };
         scopes.chain(registries).chain([(default.clone(), self)]).filter_map(login).collect()
+    }
+
+    /// Bun has one beside the URL of its default registry and of each scope, and may name a variable as `$NAME`.
+    fn bun(self) -> Vec<Login> {
+        let scopes = self.below(&["install"]).into_iter().flat_map(|it| it.named_in("scopes"));
+        let login = |registry: Self| {
+            let text = |key: &str| {
+                let text = registry.text(key)?;
+                text.strip_prefix('$').map_or(Some(text.clone()), variable)
+            };
+            let url = registry.text("url")?;
+            match text("token") {
+                Some(secret) => {
+                    Some(Login { protocol: Protocol::Npm, url, prefix: "Bearer ", secret })
+                }
+                None => Some(basic(Protocol::Npm, &url, &text("username")?, &text("password")?)),
+            }
+        };
+        scopes
+            .map(|(_, scope)| scope)
+            .chain(self.below(&["install", "registry"]))
+            .filter_map(login)
+            .collect()
     }
 
     /// uv takes the password of a named index from variables.

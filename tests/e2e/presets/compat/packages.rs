@@ -8,7 +8,7 @@ use super::{box_with_tools, install};
 use crate::harness::TestBox;
 
 const REGISTRY: &str = "servers/hosts/other.test";
-const PNPMS: [&str; 2] = ["@pnpm/exe.linux-x64/pnpm", "pnpm-10/bin/pnpm.cjs"];
+const PNPMS: [&str; 2] = ["pnpm/pnpm", "pnpm-10/bin/pnpm.cjs"];
 const HIGH: &str = "node -p 'require(\"@sea/tides\").high'";
 
 /// Runs a script on the host, with the server as its proxy for every name.
@@ -18,7 +18,7 @@ fn on_the_host(test_box: &TestBox, web: &Web, script: &str) -> String {
     let proxy = format!(
         r#"root=~/servers/root.pem store=~/servers/root.jks proxy=http://127.0.0.1:{port}
         [ -e "$store" ] || keytool -importcert -noprompt -file "$root" -keystore "$store" -storepass changeit
-        export HTTPS_PROXY=$proxy YARN_HTTPS_PROXY=$proxy SSL_CERT_FILE=$root NODE_EXTRA_CA_CERTS=$root
+        export HTTPS_PROXY=$proxy http_proxy=$proxy https_proxy=$proxy YARN_HTTPS_PROXY=$proxy SSL_CERT_FILE=$root NODE_EXTRA_CA_CERTS=$root
         export JAVA_TOOL_OPTIONS="-Duser.home='$HOME' -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort={port} \
             -Djavax.net.ssl.trustStore='$store' -Djavax.net.ssl.trustStorePassword=changeit""#
     );
@@ -97,6 +97,59 @@ fn modern_yarn() {
         prepare,
         &format!("yarn add @sea/tides >&2 && yarn {HIGH}"),
         &format!("Bearer {TOKEN}"),
+    );
+}
+
+#[test]
+fn bun() {
+    let prepare = |test_box: &mut TestBox| {
+        with_an_npm_registry(test_box);
+        install(
+            test_box,
+            "bun",
+            &format!(
+                "@oven/bun-linux-{}/bin/bun",
+                if cfg!(target_arch = "x86_64") { "x64" } else { "aarch64" }
+            ),
+        );
+        let settings =
+            "[install.scopes]\nsea = { url = 'https://other.test/npm/', token = '$CORP' }";
+        test_box.write(".npmrc", "").write(".bunfig.toml", settings);
+    };
+    works_as_on_the_host(
+        prepare,
+        &format!("bun add @sea/tides >&2 && {HIGH}"),
+        &format!("Bearer {TOKEN}"),
+    );
+}
+
+#[test]
+fn bundler_and_gem() {
+    let prepare = |test_box: &mut TestBox| {
+        let spec = "Gem::Specification.new('tides', '1.0') { |it| it.files = ['lib/tides.rb']; it.summary = it.author = 'Tides' }";
+        test_box
+            .write("servers/gem/tides.gemspec", spec)
+            .write("servers/gem/lib/tides.rb", "puts 6")
+            .write(
+                ".bundle/config",
+                "---\nBUNDLE_MIRROR__HTTPS://RUBYGEMS__ORG/: \"https://other.test/ruby/\"\n",
+            )
+            .write(".gemrc", "---\n:sources:\n- https://other.test/ruby/\n")
+            .write("project/Gemfile", "source 'https://rubygems.org'\ngem 'tides'\n");
+        let publish = format!(
+            "cd ~/servers/gem; to=~/{REGISTRY}/ruby; mkdir -p \"$to/gems\"; gem build -o \"$to/gems/tides-1.0.gem\" && gem generate_index -d \"$to\""
+        );
+        test_box.outside(&publish).ok();
+    };
+    works_as_on_the_host(
+        prepare,
+        "export BUNDLE_PATH=vendor; bundle install >&2 && bundle exec ruby -e 'require %(tides)'",
+        "",
+    );
+    works_as_on_the_host(
+        prepare,
+        "gem install --user-install -N tides >&2 && ruby -e 'require %(tides)'",
+        "",
     );
 }
 
