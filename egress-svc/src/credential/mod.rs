@@ -11,6 +11,7 @@ use bulkhead_checkpoint::Channel;
 use bulkhead_checkpoint::proto::{ReadSecret, Secret, egress_setup};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use percent_encoding::percent_decode_str;
 use placement::Placement;
 use regex::bytes::Regex;
 use sigv4::Signer;
@@ -26,6 +27,9 @@ use crate::threads::BlockingPool;
 const UNREADABLE: HardDeny = HardDeny::Unusable(
     "its secret cannot be read, and private/egress.log in the box directory says why",
 );
+
+/// A shorter password of a registry's, such as `dummy`, occurs in packages too. Redacting it would damage them.
+const MIN_REDACTED_IN_DOWNLOADS: usize = 12;
 
 pub struct Credentials {
     routes: Vec<CredentialRoute>,
@@ -138,9 +142,7 @@ impl Credentials {
     fn route_for(&self, Origin { server, .. }: &Origin, head: &Parts) -> Option<&CredentialRoute> {
         let path = head.uri.path();
         let names = |entry: &Destination| entry.matches(&server.host, server.port, path);
-        let is_a_download = |paths: &Regex| {
-            matches!(head.method, Method::GET | Method::HEAD) && paths.is_match(path.as_bytes())
-        };
+        let is_a_download = |paths: &Regex| only_reads(head) && paths.is_match(path.as_bytes());
         self.routes.iter().find(|route| {
             route.destinations.iter().any(names)
                 && route.download_paths.as_ref().is_none_or(is_a_download)
@@ -160,6 +162,14 @@ impl Credentials {
             Some(reason) => Err(unreadable(&route, reason)),
         }
     }
+}
+
+/// Some servers let a header or a parameter stand for the method.
+fn only_reads(head: &Parts) -> bool {
+    let query = percent_decode_str(head.uri.query().unwrap_or_default()).decode_utf8_lossy();
+    matches!(head.method, Method::GET | Method::HEAD)
+        && !head.headers.keys().any(|name| name.as_str().contains("method"))
+        && !query.to_lowercase().contains("method")
 }
 
 fn unreadable(route: &str, error: impl Display) -> Withheld {
@@ -186,7 +196,10 @@ impl Placed {
         if secret.is_empty() || route.placeholder.is_empty() {
             return Err("the secret or its placeholder is blank".into());
         }
-        let (placement, forms) = Placement::new(route, secret)?;
+        let (placement, mut forms) = Placement::new(route, secret)?;
+        if route.download_paths.is_some() {
+            forms.retain(|form| form.len() >= MIN_REDACTED_IN_DOWNLOADS);
+        }
         let mut headers = HeaderMap::new();
         for (name, value) in &route.headers {
             let mut value = HeaderValue::try_from(value)?;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::io::Errno;
 use serde_json::{Value, json};
 
 use crate::folder::Folder;
@@ -29,8 +28,6 @@ pub(crate) struct Contents {
     pub login_files: Vec<String>,
     pub substitutions: Substitutions,
     pub seeds: Vec<(String, Value)>,
-    /// A copy or a link is left out if its folder is a link, as it is where the operator has granted their own.
-    pub skips_linked_folders: bool,
 }
 
 /// One value for one place in a file of the box's. `None` takes away what an earlier start put there.
@@ -103,19 +100,14 @@ impl Contents {
                 folder.remove(name)?;
             }
         }
-        let has_a_place = |name: &str| {
-            let errno = || places.open(name).err().and_then(|error| Errno::from_io_error(&error));
-            !(self.skips_linked_folders && matches!(errno(), Some(Errno::LOOP | Errno::NOTDIR)))
-        };
-        for (name, target) in self.links.iter().filter(|(name, _)| has_a_place(name)) {
+        for (name, target) in &self.links {
             let (folder, name) = places.open(name)?;
             folder.link(name, target)?;
         }
 
         let copied: Vec<String> =
             serde_json::from_str(&copied.unwrap_or_default()).unwrap_or_default();
-        let names = copied.iter().chain(&self.usual_copies).chain(self.copies.keys());
-        for name in names.filter(|name| has_a_place(name)) {
+        for name in copied.iter().chain(&self.usual_copies).chain(self.copies.keys()) {
             let text = self
                 .copies
                 .get(name)

@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use rustix::fs::{
-    AtFlags, Dir, FlockOperation, Mode, OFlags, RenameFlags, mkdirat, openat, renameat,
-    renameat_with, symlinkat, unlinkat,
+    AtFlags, Dir, FileType, FlockOperation, Mode, OFlags, RenameFlags, mkdirat, openat, renameat,
+    renameat_with, statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 
@@ -34,6 +35,31 @@ impl Folder {
         })
     }
 
+    /// Like [`Self::enter`], but a link or a file on the way is moved aside.
+    pub fn enter_by_force(&self, path: &Path) -> io::Result<Self> {
+        path.iter().try_fold(Self(self.0.try_clone()?), |folder, name| {
+            if !folder.is_folder(name) {
+                folder.move_aside(name)?;
+            }
+            folder.enter(name.as_ref())
+        })
+    }
+
+    /// Frees a name. What had it is kept, with `.old-` and the time after its name.
+    pub fn move_aside(&self, name: &OsStr) -> io::Result<()> {
+        let mut aside = name.to_owned();
+        aside.push(format!(".old-{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_millis()));
+        match renameat(&self.0, name, &self.0, aside) {
+            Err(Errno::NOENT) => Ok(()),
+            moved => Ok(moved?),
+        }
+    }
+
+    pub fn is_folder(&self, name: &OsStr) -> bool {
+        statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_dir())
+    }
+
     pub fn read(&self, name: &str) -> Option<String> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         read_file(openat(&self.0, name, flags, Mode::empty()).ok()?.into())
@@ -57,6 +83,12 @@ impl Folder {
     /// Makes `name` a symbolic link to `target`. If the box has made a folder of that name, the
     /// folder stays.
     pub fn link(&self, name: &str, target: &Path) -> io::Result<()> {
+        // Another run may be following it.
+        if rustix::fs::readlinkat(&self.0, name, [])
+            .is_ok_and(|old| old.as_bytes() == target.as_os_str().as_encoded_bytes())
+        {
+            return Ok(());
+        }
         match self.remove(name) {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => Ok(()),
             removed => removed.and_then(|()| Ok(symlinkat(target, &self.0, name)?)),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::Result;
 use crate::contents::{Contents, Places};
 use crate::folder::Folder;
+use crate::tool_settings::{self, ToolSettings};
 
 const STAMPS: &str = "private/imported";
 /// Runs that share a home each have a `PATH` of their own, so `.profile` takes it from this variable.
@@ -22,7 +23,7 @@ pub(crate) struct Home {
     /// Each of these two is a file's name and its text.
     pub git_config: (String, String),
     pub git_ignore: (String, String),
-    pub tool_settings: Contents,
+    pub tool_settings: ToolSettings,
     /// Pairs of a `site-packages` folder in this home and the operator's folder that it adds to
     /// Python's search path.
     pub user_packages: Vec<(PathBuf, PathBuf)>,
@@ -36,6 +37,25 @@ pub(crate) struct AgentFolder {
     pub default_path: PathBuf,
     pub path: PathBuf,
     pub contents: Contents,
+}
+
+impl AgentFolder {
+    fn fill(
+        &self,
+        home: &Path,
+        box_dir: &Path,
+        variables: &BTreeMap<String, String>,
+        is_alone: bool,
+    ) -> io::Result<()> {
+        let stamps =
+            Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))?.locked()?;
+        let places = Places {
+            home: &Folder::open(home)?,
+            agent: &Folder::open(&self.path)?,
+            stamps: &stamps,
+        };
+        self.contents.put(&places, variables, is_alone)
+    }
 }
 
 impl Home {
@@ -54,21 +74,10 @@ impl Home {
                 folder.display()
             )
         };
-        // Each set of contents has a folder of stamps, under its name.
-        let put = |contents: &Contents, name: &str, folder: &Path| {
-            let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(name))?.locked()?;
-            let places = Places {
-                home: &Folder::open(&self.path)?,
-                agent: &Folder::open(folder)?,
-                stamps: &stamps,
-            };
-            contents.put(&places, variables, is_alone)
-        };
-        let filled =
-            self.put(more_git_config).and_then(|()| put(&self.tool_settings, "tools", &self.path));
-        filled.map_err(|error| failed(&self.path, error))?;
+        self.put(box_dir, more_git_config).map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
-        Ok(put(&agent.contents, &agent.preset, &agent.path)
+        Ok(agent
+            .fill(&self.path, box_dir, variables, is_alone)
             .map_err(|error| failed(&agent.path, error))?)
     }
 
@@ -80,10 +89,12 @@ impl Home {
         Folder::open(&self.path)?.enter(above)?.link_if_free(name, target)
     }
 
-    fn put(&self, more_git_config: &str) -> io::Result<()> {
+    fn put(&self, box_dir: &Path, more_git_config: &str) -> io::Result<()> {
         let home = Folder::open(&self.path)?;
         home.write(&self.git_config.0, &format!("{}{more_git_config}", self.git_config.1))?;
         home.write(&self.git_ignore.0, &self.git_ignore.1)?;
+        let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join("tools"))?.locked()?;
+        tool_settings::put(&self.tool_settings, &home, &stamps)?;
         home.write(".profile", PROFILE)?;
         if home.read(".bashrc").is_none() {
             home.write(".bashrc", PROMPT)?;

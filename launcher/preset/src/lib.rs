@@ -29,6 +29,7 @@ mod rules;
 mod secrets;
 mod stamp;
 mod state;
+mod tool_settings;
 mod toolchains;
 mod variables;
 
@@ -46,7 +47,6 @@ use catalog::Catalog;
 pub use catalog::agent_utilities;
 use choice::Choice;
 pub use committed::{CommittedLabels, label_for_decider};
-use contents::Contents;
 pub use flags::Flags;
 pub use git::Setting as GitSetting;
 use home::{AgentFolder, Home};
@@ -397,11 +397,8 @@ fn apply(
         variables: &variables,
     };
     let models = models::add_to_overlay(&mut overlay, inputs, &providers, &words, is_chosen)?;
-    let tool_settings = Contents {
-        copies: registries::add_to_overlay(&mut overlay, &trusted_paths, &places)?,
-        skips_linked_folders: true,
-        ..toolchains::version_links(&trusted_paths, &tools, &home)
-    };
+    let mut tool_settings = registries::add_to_overlay(&mut overlay, &trusted_paths, &places)?;
+    tool_settings.extend(toolchains::version_links(&trusted_paths, &tools));
     let git_settings = git::settings(&trusted_paths, &[]);
     let ([git_config, git_ignore], git_runs) =
         git::add_to_overlay(&mut overlay, &trusted_paths, config, &tools.git, &git_settings);

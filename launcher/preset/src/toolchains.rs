@@ -6,9 +6,9 @@ use bulkhead_config::Process;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog::{Agent, Installation, Toolchain, Tools};
-use crate::contents::Contents;
 use crate::host_files::{TrustedPaths, children, links_in, variable};
 use crate::overlay::PresetOverlay;
+use crate::tool_settings::{Setting, ToolSettings};
 
 /// Each may be a virtual environment in the project, whose Python is installed elsewhere.
 const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
@@ -22,10 +22,8 @@ pub(crate) fn add_to_overlay(
 ) {
     for toolchain in &tools.toolchain {
         let Some(folder) = folder_of(toolchain, trusted_paths) else { continue };
-        let is_visible =
-            overlay.grant(trusted_paths, &folder) || trusted_paths.is_writable(&folder);
-        if is_visible
-            && !toolchain.is_extended
+        let is_granted = overlay.grant(trusted_paths, &folder);
+        if (is_granted && !toolchain.is_extended || trusted_paths.is_writable(&folder))
             && let Some(name) = &toolchain.variable
         {
             overlay.env.insert(name.clone(), as_text(&folder));
@@ -165,33 +163,21 @@ fn grant_node_modules(overlay: &mut PresetOverlay, trusted_paths: &TrustedPaths<
     }
 }
 
-/// Returns the links through which the box's own folder for a toolchain has the operator's versions, and the names of
-/// earlier ones whose version has gone.
-pub(crate) fn version_links(
-    trusted_paths: &TrustedPaths<'_>,
-    tools: &Tools,
-    home: &Path,
-) -> Contents {
-    let mut contents = Contents::default();
+/// Returns the links through which the box's own folder for a toolchain has the operator's versions.
+pub(crate) fn version_links(trusted_paths: &TrustedPaths<'_>, tools: &Tools) -> ToolSettings {
+    let mut links = ToolSettings::new();
     for toolchain in tools.toolchain.iter().filter(|it| it.is_extended) {
-        let Some(((own, versions), folder)) = toolchain
-            .folder
-            .as_ref()
-            .zip(toolchain.versions.as_ref())
-            .zip(folder_of(toolchain, trusted_paths))
-        else {
+        let (Some(own), Some(versions)) = (&toolchain.folder, &toolchain.versions) else {
             continue;
         };
-        let name =
-            |version: &Path| Some(format!("{own}/{versions}/{}", version.file_name()?.to_str()?));
-        let earlier = links_in(&home.join(own.trim_start_matches("~/")).join(versions));
-        contents
-            .unlinked
-            .extend(earlier.iter().filter(|link| !link.exists()).filter_map(|link| name(link)));
-        let installed = children(&folder.join(versions)).into_iter();
-        contents.links.extend(installed.filter_map(|version| Some((name(&version)?, version))));
+        let folder =
+            folder_of(toolchain, trusted_paths).and_then(|it| trusted_paths.real_if_trusted(&it));
+        for version in folder.iter().flat_map(|folder| children(&folder.join(versions))) {
+            let name = as_text(version.file_name().unwrap_or_default());
+            links.insert(format!("{own}/{versions}/{name}"), Setting::Link(version));
+        }
     }
-    contents
+    links
 }
 
 /// The folder of the Node on `PATH`, which has npm's settings for the machine.

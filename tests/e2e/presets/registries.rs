@@ -43,13 +43,13 @@ fn a_token_goes_only_with_downloads_from_its_registry_and_leaves_with_its_file()
     let settings = "@corp:registry=https://other.test/echo/\nignore-scripts=true\n";
     test_box.write(".npmrc", &format!("{settings}//other.test/echo/:_authToken={TOKEN}\n"));
     let script = format!(
-        "{STATUS} cat ~/.npmrc; for request in echo/tides echo/-/whoami files/tides 'echo/tides -d a'; do status https://other.test/$request; done"
+        "{STATUS} cat ~/.npmrc; for request in echo/tides echo/-/whoami files/tides 'echo/tides?_method=PUT' 'echo/tides -d a'; do status https://other.test/$request; done"
     );
-    assert_eq!(web.script(&test_box, &script).ok(), format!("{settings}200 200 404 403 "));
+    assert_eq!(web.script(&test_box, &script).ok(), format!("{settings}200 200 404 200 403 "));
     // A grant lets the upload pass, but not as the user.
     let upload = ["--allow-host=other.test", "-c", "curl -sd a https://other.test/echo/tides"];
     assert_eq!(web.run(&test_box, "shell", &upload).ok(), "a");
-    assert_eq!(web.server.header("authorization"), [&format!("Bearer {TOKEN}"), "", "", ""]);
+    assert_eq!(web.server.header("authorization"), [&format!("Bearer {TOKEN}"), "", "", "", ""]);
 
     test_box.outside("rm ~/.npmrc").ok();
     let script =
@@ -89,26 +89,63 @@ fn no_secret_in_a_tools_settings_enters_the_box() {
 }
 
 #[test]
+fn a_token_that_is_a_common_word_damages_no_download() {
+    let test_box = test_box();
+    let web = Web::start(&test_box);
+    test_box
+        .write(".npmrc", "//other.test/files/:_authToken=dummy\n")
+        .write("servers/files/tides", "dummy run");
+    assert_eq!(web.script(&test_box, "curl -s https://other.test/files/tides").ok(), "dummy run");
+    assert_eq!(web.server.header("authorization"), ["Bearer dummy"]);
+}
+
+#[test]
+fn a_token_of_yarns_goes_to_no_registry_that_the_user_has_not_named() {
+    let mut test_box = test_box();
+    let web = Web::start(&test_box);
+    test_box.write(
+        ".yarnrc.yml",
+        &format!("npmAuthToken: {TOKEN}\nnpmScopes:\n  sea:\n    npmAuthToken: {TOKEN}\n"),
+    );
+    let script = "curl -s https://{registry.yarnpkg.com,other.test}/@sea%2Ftides; true";
+    web.script(&test_box, script).ok();
+    web.script(test_box.set("YARN_NPM_REGISTRY_SERVER", "https://other.test"), script).ok();
+    assert_eq!(
+        web.server.header("host"),
+        ["registry.yarnpkg.com", "registry.yarnpkg.com", "other.test"]
+    );
+    assert_eq!(web.server.header("authorization"), ["", "", &format!("Bearer {TOKEN}")]);
+}
+
+#[test]
 fn a_file_that_is_not_valid_or_that_the_box_can_write_is_named_and_opens_no_host() {
     let test_box = test_box();
     let web = Web::start(&test_box);
     test_box
-        .write("project/npmrc", "registry=https://other.test")
+        .write("project/npmrc", "registry=https://other.test\n")
         .write(".m2/settings.xml", "<settings>https://other.test");
     test_box.outside("ln -s project/npmrc ~/.npmrc").ok();
-    web.script(&test_box, "curl https://other.test/echo")
-        .says("~/.npmrc is not valid, or the box can write it")
+    web.script(&test_box, "cat ~/.m2/settings.xml; curl https://other.test/echo")
+        .says("may be able to change ~/.npmrc")
         .says("~/.m2/settings.xml is not valid")
         .says("[default-deny]");
     web.server.assert_untouched();
+    assert_eq!(test_box.script("cat ~/.npmrc").ok(), "registry=https://other.test\n");
 }
 
 #[test]
-fn a_link_in_the_boxs_home_takes_no_copy_and_stops_no_start() {
+fn each_start_puts_the_settings_back_whatever_the_box_left_in_their_place() {
     let test_box = test_box();
-    test_box.script("mkdir elsewhere; ln -s \"$PWD/elsewhere\" ~/.pip").ok();
-    test_box.write(".pip/pip.conf", "[global]\ntimeout = 5\n");
-    assert_eq!(test_box.script("ls elsewhere").ok(), "");
+    let settings = "[global]\nindex-url=https://other.test/simple\n";
+    test_box.write(".pip/pip.conf", settings);
+    for damage in [
+        "echo >~/.pip/pip.conf",
+        "rm ~/.pip/pip.conf; mkdir ~/.pip/pip.conf",
+        "rm -r ~/.pip; mkdir elsewhere; ln -s \"$PWD/elsewhere\" ~/.pip",
+        "ls elsewhere",
+    ] {
+        assert_eq!(test_box.script(&format!("cat ~/.pip/pip.conf; {damage}")).ok(), settings);
+    }
 }
 
 #[test]
@@ -118,9 +155,15 @@ fn a_companys_authority_is_trusted_unless_the_box_can_write_its_file() {
     web.flags.retain(|flag| !flag.starts_with("--ca-file"));
     let script = format!("{STATUS} status https://pypi.org/echo");
     test_box.outside("cp ../servers/root.pem .").ok();
-    for (folder, status) in [("project", "502 "), (FOLDER, "200 ")] {
-        let path = test_box.at(folder).join("root.pem");
+    let root = test_box.read(&format!("{FOLDER}/root.pem"));
+    test_box.write("cut.pem", &format!("{root}{}", &root[..100]));
+    for (file, status) in
+        [("project/root.pem", "502 "), ("cut.pem", "502 "), ("servers/root.pem", "200 ")]
+    {
+        let path = test_box.at(file);
         test_box.set("NODE_EXTRA_CA_CERTS", path.to_str().unwrap());
-        assert_eq!(web.script(&test_box, &script).ok(), status);
+        let output = web.script(&test_box, &script);
+        assert_eq!(output.ok(), status);
+        assert_eq!(output.stderr.contains("does not trust the authority"), status != "200 ");
     }
 }

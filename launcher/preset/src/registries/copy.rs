@@ -80,6 +80,10 @@ impl Copier<'_> {
     /// Returns `None` for a word that may still hold a secret.
     fn url(&mut self, word: &str) -> Option<String> {
         let Some((start, rest)) = word.split_once("://") else {
+            // Go takes a bare host for HTTPS. A checksum database has its key after a `+`.
+            if self.source.protocol == Protocol::Go && word.contains('.') && !word.contains('+') {
+                return Some(self.url(&format!("https://{word}"))?.replacen("https://", "", 1));
+            }
             // Go also has `direct`, `off` and the name of a checksum database.
             return (!word.contains('@')).then(|| word.into());
         };
@@ -155,6 +159,7 @@ mod tests {
             ),
             ("cargo", "ssh://git@corp.test:22/index", "ssh://git@corp.test:22/index"),
             ("python", "https://corp.test/aB3dE6gH9jK2mN5p/simple", NO_REGISTRY),
+            ("go", "me:a@corp.test/go,off", "corp.test/go,off"),
             ("python", "https://corp.test/simple?key=1", NO_REGISTRY),
         ] {
             assert_eq!(copy_of(protocol, list), copy);

@@ -11,8 +11,6 @@ use super::formats::Table;
 use super::sources::Protocol;
 use crate::host_files::variable;
 
-const YARNS_REGISTRY: &str = "https://registry.yarnpkg.com";
-
 /// It has no `Debug`, since it holds a secret.
 pub(super) struct Login {
     pub protocol: Protocol,
@@ -81,12 +79,17 @@ impl<'a> Settings<'a> {
         self.table.keys().filter_map(login).chain(self.yarn()).chain(self.bun()).collect()
     }
 
-    /// Yarn has one for each scope, for each registry, and for its default registry.
+    /// Yarn has one for each scope, for each registry, and a default. One whose server is not named here goes nowhere,
+    /// since the project may name a company's.
     fn yarn(self) -> Vec<Login> {
-        let default = self.text("npmRegistryServer").unwrap_or_else(|| YARNS_REGISTRY.into());
-        let scopes = self.named_in("npmScopes").into_iter().map(|(_, scope)| {
-            (scope.text("npmRegistryServer").unwrap_or_else(|| default.clone()), scope)
+        let default =
+            variable("YARN_NPM_REGISTRY_SERVER").or_else(|| self.text("npmRegistryServer"));
+        let scopes = self.named_in("npmScopes").into_iter().filter_map(|(_, scope)| {
+            Some((scope.text("npmRegistryServer").or_else(|| default.clone())?, scope))
         });
+        let scopes: Vec<_> = scopes.collect();
+        let inherited =
+            scopes.iter().map(|(url, _)| url).chain(&default).map(|url| (url.clone(), self));
         let registries = self.named_in("npmRegistries").into_iter().map(|(url, registry)| {
             (if url.starts_with("//") { format!("https:{url}") } else { url.into() }, registry)
         });
@@ -100,17 +103,15 @@ impl<'a> Settings<'a> {
             };
             Some(Login { protocol: Protocol::Npm, url, prefix, secret })
         };
-        scopes.chain(registries).chain([(default.clone(), self)]).filter_map(login).collect()
+        // Of two for one URL the later wins.
+        inherited.chain(registries).chain(scopes.iter().cloned()).filter_map(login).collect()
     }
 
-    /// Bun has one beside the URL of its default registry and of each scope, and may name a variable as `$NAME`.
+    /// Bun has one beside the URL of its default registry and of each scope.
     fn bun(self) -> Vec<Login> {
         let scopes = self.below(&["install"]).into_iter().flat_map(|it| it.named_in("scopes"));
         let login = |registry: Self| {
-            let text = |key: &str| {
-                let text = registry.text(key)?;
-                text.strip_prefix('$').map_or(Some(text.clone()), variable)
-            };
+            let text = |key: &str| registry.text(key);
             let url = registry.text("url")?;
             match text("token") {
                 Some(secret) => {
@@ -128,13 +129,23 @@ impl<'a> Settings<'a> {
 
     /// uv takes the password of a named index from variables.
     pub fn uv(self) -> Vec<Login> {
-        let login = |index: Self| {
-            let start = format!("UV_INDEX_{}", variable_name(&index.text("name")?));
+        let in_file =
+            self.below(&["index"]).into_iter().filter_map(|it| it.text("name").zip(it.text("url")));
+        let lists =
+            ["UV_DEFAULT_INDEX", "UV_INDEX"].map(|name| self.text(name).unwrap_or_default());
+        let in_variables = lists
+            .iter()
+            .flat_map(|list| list.split_whitespace())
+            .filter_map(|it| it.split_once('='));
+        let login = |(name, url): (String, String)| {
+            let start = format!("UV_INDEX_{}", variable_name(&name));
             let user = variable(&format!("{start}_USERNAME")).unwrap_or_default();
-            let password = variable(&format!("{start}_PASSWORD"))?;
-            Some(basic(Protocol::Python, &index.text("url")?, &user, &password))
+            Some(basic(Protocol::Python, &url, &user, &variable(&format!("{start}_PASSWORD"))?))
         };
-        self.below(&["index"]).into_iter().filter_map(login).collect()
+        in_file
+            .chain(in_variables.map(|(name, url)| (name.into(), url.into())))
+            .filter_map(login)
+            .collect()
     }
 
     /// A server's password belongs to the mirror or repository that has its id. One in braces is encrypted.

@@ -3,6 +3,7 @@
 //!
 //! A registry's password stays outside. The gateway adds it to the downloads from that registry, and to nothing else.
 
+mod authorities;
 mod copy;
 mod downloads;
 mod formats;
@@ -11,13 +12,14 @@ mod logins;
 mod sources;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use bulkhead_proto::text::as_text;
+use bulkhead_proto::MASK;
 use serde_json::Value;
 
 use crate::host_files::{TrustedPaths, children, shown, variable};
 use crate::overlay::PresetOverlay;
+use crate::tool_settings::{Setting, ToolSettings};
 use crate::variables::Variables;
 use crate::{Result, quoting};
 use copy::{Copier, Found};
@@ -25,9 +27,9 @@ use formats::Table;
 use logins::Settings;
 use sources::{File, Format, Protocol, Source, Sources};
 
-/// The gateway trusts the bundles there anyway.
-const SYSTEM_ROOTS: [&str; 3] =
-    ["/etc/pki/ca-trust", "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
+/// Stands for a file that is not valid. No tool takes it, so none turns to a public registry.
+const NOT_VALID: &str =
+    "[ Bulkhead cannot read the user's own file, and has said so at the start.\n";
 
 struct Reader<'a> {
     overlay: &'a mut PresetOverlay,
@@ -37,12 +39,12 @@ struct Reader<'a> {
     found: Found,
 }
 
-/// Returns the files for the box's home, by their names.
+/// Returns the files for the box's home.
 pub(crate) fn add_to_overlay(
     overlay: &mut PresetOverlay,
     trusted_paths: &TrustedPaths<'_>,
     places: &BTreeMap<&str, String>,
-) -> Result<BTreeMap<String, String>> {
+) -> Result<ToolSettings> {
     let sources: Sources = toml::from_str(include_str!("../../data/registries.toml"))?;
     let variables = Variables::new(Vec::new(), Vec::new());
     let all = Table::from_iter(
@@ -69,22 +71,12 @@ pub(crate) fn add_to_overlay(
     let Reader { overlay, found, .. } = reader;
     let netrc = trusted_paths.path(&variable("NETRC").unwrap_or_else(|| "~/.netrc".into()));
     downloads::add_to_overlay(overlay, &found, &trusted_paths.read(&netrc).unwrap_or_default());
-    let files = found.authorities.iter().map(|path| trusted_paths.path(path));
-    // The box gets the whole file.
-    let has_only_certificates = |text: String| {
-        text.contains("-----BEGIN CERTIFICATE-----") && !text.contains("PRIVATE KEY")
-    };
-    let is_a_companys = |path: &PathBuf| {
-        !SYSTEM_ROOTS.iter().any(|system| path.starts_with(system))
-            && trusted_paths.read(path).is_some_and(has_only_certificates)
-    };
-    let files = files.filter_map(|path| trusted_paths.real_if_trusted(&path));
-    overlay.ca_files.extend(files.filter(is_a_companys).map(as_text));
+    authorities::add_to_overlay(overlay, trusted_paths, &found.authorities);
     Ok(copies)
 }
 
 impl Reader<'_> {
-    fn copy_files(&mut self, source: &Source, file: &File) -> Vec<(String, String)> {
+    fn copy_files(&mut self, source: &Source, file: &File) -> Vec<(String, Setting)> {
         let place = |name: &str| self.places.get(name).cloned();
         let elsewhere = file
             .from
@@ -110,41 +102,61 @@ impl Reader<'_> {
         let mut copies = Vec::new();
         for (name, path) in originals {
             let place = shown(&path, self.trusted_paths.host_env);
-            match self.copy_file(source, &path, &added) {
-                Some(text) => copies.push((name, text)),
-                None => self.overlay.warnings.push(format!(
-                    "{place} is not valid, or the box can write it, so the box has none of its settings or registries"
-                )),
-            }
+            let setting = if self.trusted_paths.real_if_trusted(&path).is_none() {
+                self.overlay.warnings.push(format!(
+                    "the box may be able to change {place}, so its registries get no permit and no password"
+                ));
+                // The box follows it with its own rights.
+                let real =
+                    path.canonicalize().ok().filter(|real| self.trusted_paths.is_writable(real));
+                Setting::Link(real.unwrap_or(path))
+            } else if let Some(text) = self.copy_file(source, &path, &added) {
+                Setting::Text(text)
+            } else {
+                self.overlay.warnings.push(format!(
+                    "{place} is not valid, so its tool fails in the box; correct that file"
+                ));
+                Setting::Text(NOT_VALID.into())
+            };
+            copies.push((name, setting));
             self.warn_of_withheld(&place);
         }
-        if copies.is_empty() {
-            copies.extend(
-                formats::write(source.format, &added)
-                    .filter(|_| !added.is_empty())
-                    .map(|text| (file.name.clone(), text)),
-            );
+        if copies.is_empty() && !added.is_empty() {
+            let text = formats::write(source.format, &added);
+            copies.extend(text.map(|text| (file.name.clone(), Setting::Text(text))));
         }
-        copies.retain(|(name, text)| name.starts_with("~/") && !text.is_empty());
+        copies.retain(|(name, setting)| {
+            name.starts_with("~/") && !matches!(setting, Setting::Text(text) if text.is_empty())
+        });
         copies
     }
 
+    /// The caller has checked that the box cannot change the file.
     fn copy_file(&mut self, source: &Source, path: &Path, added: &Table) -> Option<String> {
-        // As with `npm --userconfig /dev/null`.
-        let text = if path.is_file() { self.trusted_paths.read(path)? } else { String::new() };
+        // It may be a device, as with `npm --userconfig /dev/null`.
+        let bytes = if path.is_file() { std::fs::read(path).ok()? } else { Vec::new() };
+        let text = String::from_utf8_lossy(&bytes);
+        let text = text.trim_start_matches('\u{feff}');
         if source.format == Format::Gradle {
             if !text.to_lowercase().contains("repositor") {
                 return Some(String::new());
             }
             let mut copier = Copier { source, found: &mut self.found, expand: &|_| None };
-            return gradle::copy(&mut copier, &text);
+            let copy = gradle::copy(&mut copier, text)?;
+            if copy.contains(MASK) {
+                self.overlay.warnings.push(format!(
+                    "the box's copy of {} has its other texts masked, and may fail; keep only repositories in that script",
+                    shown(path, self.trusted_paths.host_env)
+                ));
+            }
+            return Some(copy);
         }
         let credentials = self.trusted_paths.read(&path.with_file_name("credentials.toml"));
         let credentials = credentials.and_then(|text| formats::parse(Format::Toml, &text));
-        let table = formats::parse(source.format, &text)?;
+        let table = formats::parse(source.format, text)?;
         let mut copy = self.copy_table(source, &table, &credentials.unwrap_or_default());
         copy.extend(added.clone());
-        formats::write(source.format, &copy)
+        if copy.is_empty() { Some(String::new()) } else { formats::write(source.format, &copy) }
     }
 
     /// `credentials` is the file in which Cargo keeps its tokens.
@@ -152,7 +164,11 @@ impl Reader<'_> {
         let properties =
             Settings { table, expand: &|_| None }.below(&["profiles", "profile", "properties"]);
         let properties: Vec<_> = properties.into_iter().map(|it| it.table.clone()).collect();
-        let expand = |text: &str| quoting::expand(text, |name| value_of(name, &properties));
+        let expand = |text: &str| {
+            // Bun writes `$NAME`.
+            let whole = text.strip_prefix('$').and_then(variable);
+            whole.or_else(|| quoting::expand(text, |name| value_of(name, &properties)))
+        };
         let settings = Settings { table, expand: &expand };
         self.found.logins.extend(match source.protocol {
             Protocol::Cargo => settings.cargo(credentials, &mut self.overlay.env),
