@@ -21,7 +21,7 @@ pub const SPEC: ServiceSpec = ServiceSpec {
     checkpoint: Some(Checkpoint {
         role: Role::Shell,
         actions: &["shell:exec", "shell:spawn"],
-        claims: &[Claim::NeedsNoPermit],
+        claims: &[Claim::NeedsNoPermit, Claim::OutOfReach],
     }),
     privileges: Privileges::with(&[Syscalls::Accept]),
     mounts: &[

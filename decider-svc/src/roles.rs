@@ -1,5 +1,6 @@
 //! Which checkpoint may ask what. Anything that its `spec.rs` does not grant is refused.
 
+use bulkhead_audit_log::names::{OUTSIDE_BOX, READ_ONLY};
 use bulkhead_bus::proto::{Ask, Role, ask};
 use bulkhead_policy::action::Action;
 use bulkhead_service_spec::{Claim, Service};
@@ -30,7 +31,8 @@ pub fn name(role: Role) -> &'static str {
 pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), RoleError> {
     let (role, actions, claims) = powers(role);
     let action = action.name();
-    if !actions.contains(&action) {
+    let is_only_logged = claims.contains(&Claim::OutOfReach) && is_out_of_reach(action, ask);
+    if !actions.contains(&action) && !is_only_logged {
         return Err(RoleError::Action { role, action });
     }
     let (folder, fresh) = match &ask.input {
@@ -49,9 +51,30 @@ pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), RoleError> {
     }
 }
 
+fn is_out_of_reach(action: &str, ask: &Ask) -> bool {
+    let Some(hard_deny) = &ask.floor else { return false };
+    hard_deny.before_policy
+        && [OUTSIDE_BOX, READ_ONLY].contains(&hard_deny.gate.as_str())
+        && ["fs:read", "fs:write"].contains(&action)
+}
+
 #[cfg(test)]
 mod tests {
+    use bulkhead_bus::proto::Floor;
+
     use super::*;
+
+    #[test]
+    fn the_shell_can_have_a_file_logged_as_out_of_reach_and_never_decided() {
+        let may = |role, gate: &str, before_policy| {
+            let floor = Floor { gate: gate.into(), reason: String::new(), before_policy };
+            check(role, Action::FsRead, &Ask { floor: Some(floor), ..Ask::default() }).is_ok()
+        };
+        assert!(may(Role::Shell, OUTSIDE_BOX, true));
+        assert!(!may(Role::Shell, OUTSIDE_BOX, false));
+        assert!(!may(Role::Shell, "reach-floor", true));
+        assert!(!may(Role::Egress, OUTSIDE_BOX, true));
+    }
 
     #[test]
     fn each_action_of_a_spec_is_in_the_schema() {

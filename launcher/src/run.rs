@@ -35,8 +35,8 @@ use crate::run_record::record_run;
 use crate::running::{connect, open_box_dir};
 use crate::secrets::Fetcher;
 use crate::slots::Slot;
-use crate::summary::{Rules, RunLog, Summary};
 use crate::trust::BROWSER_STORE;
+use crate::summary::{Rules, RunLog, Summary, lost_with_tmp};
 use crate::{Result, git, join, output, periodic, supervisor, wall_time};
 
 const SUPERVISOR_LOST: &str = "the box was killed";
@@ -165,7 +165,7 @@ fn start_and_run(
         is_one_command,
         git_remotes: git_access.remote_keys(),
         git_warnings: git_access.warnings(),
-        grants,
+        grants: grants.clone(),
         first_grants,
         has_a_person: prompt.is_some(),
         ..LaunchContext::new(config, operator, host)
@@ -189,6 +189,7 @@ fn start_and_run(
     };
     let with_secrets = || periodic::beside(|| fetcher.serve(&secret_requests), run_and_stop);
     let (ended, stopped) = periodic::beside(answer, || periodic::beside(answer_git, with_secrets));
+    let (stopped, left_in_tmp) = stopped;
     let staged = reviewer.finish();
     let which = config_flag(config, operator);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
@@ -216,7 +217,8 @@ fn start_and_run(
             parts("", &config.shared_rules).iter().any(|it| it.origin == Origin::Defaults);
         let rules =
             Rules { policy: &policy, is_of_a_project: config.checkout.is_some(), has_defaults };
-        let summary = log.summarise(&rules, &which);
+        let mut summary = log.summarise(&rules, &which, &grants, operator);
+        summary.refusals.extend(lost_with_tmp(&left_in_tmp, rules.is_of_a_project));
         print_summary(changed.unwrap_or_default(), summary, is_one_command);
         if options.shadow {
             output::print(&[format!(
@@ -337,14 +339,15 @@ impl Supervisor {
         ))
     }
 
-    /// Returns once nothing of the box is left. Says whether its wall time had ended.
-    fn stop(&self) -> std::result::Result<bool, String> {
+    /// Returns once nothing of the box is left. Says whether its wall time had ended, and which documents were
+    /// in its /tmp.
+    fn stop(&self) -> (std::result::Result<bool, String>, Vec<Vec<u8>>) {
         supervisor::request_stop(&self.channel);
         let status = self.channel.receive::<BoxStatus>();
         reap(self.pid);
-        let status = status.map_err(|_| SUPERVISOR_LOST)?;
+        let Ok(status) = status else { return (Err(SUPERVISOR_LOST.into()), Vec::new()) };
         output::print(&status.report);
-        status.failure.map_or(Ok(status.out_of_time), Err)
+        (status.failure.map_or(Ok(status.out_of_time), Err), status.left_in_tmp)
     }
 }
 

@@ -144,6 +144,7 @@ impl Checkpoint {
                 }
                 Some(from_init::Body::Ended(ended)) => self.workers.run(move || {
                     checkpoint.record(ended.awaited, ended.status);
+                    checkpoint.log_out_of_reach(&answer_to.place, &ended.out_of_reach);
                     answer_to.send(to_init::Body::Recorded(ended.pid));
                 }),
                 Some(from_init::Body::Job(event)) => {

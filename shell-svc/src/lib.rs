@@ -13,6 +13,7 @@ mod job;
 mod mcp;
 mod naming;
 mod notices;
+mod out_of_reach;
 mod python;
 mod sandboxes;
 mod steps;

@@ -48,7 +48,11 @@ impl Checkpoint {
         if awaited.is_empty() {
             return;
         }
-        let told = self.tell_python(Body::Ended(ProcessEnded { pid: 0, awaited, status }));
+        let told = self.tell_python(Body::Ended(ProcessEnded {
+            awaited,
+            status,
+            ..ProcessEnded::default()
+        }));
         if let Err(error) = told.and_then(|channel| channel.receive::<Recorded>()) {
             tracing::error!(%error, "a script's exit status was not recorded");
         }

@@ -70,5 +70,9 @@ pub const NOT_EVALUATED: &str = "<not-evaluated>";
 pub const MASKED: &str = "masked";
 pub const HELD_FOR_REVIEW: &str = "held_for_review";
 
+/// The gates of a path that a failed command names: the box does not have it, or has it on a read-only mount.
+pub const OUTSIDE_BOX: &str = "outside-box";
+pub const READ_ONLY: &str = "read-only";
+
 /// In a rule's description, this comes before the name of its file.
 pub const RULE_IS_IN: &str = "This rule is in ";

@@ -259,10 +259,18 @@ impl Config {
         let labels_the_project = |pattern: &String| {
             top.starts_with(root) && label_globs([pattern]).is_ok_and(|globs| globs.is_match(top))
         };
+        // The labels know a git folder by its name, and a root may be one under any name.
+        let is_a_git_folder = root.join("HEAD").is_file();
+        let escaped = labels::escape(root);
         let repeat = |patterns: &mut Vec<String>| {
             let rests = patterns.iter().filter_map(|pattern| pattern.strip_prefix(&anywhere));
-            let mut new: Vec<_> =
-                rests.map(|rest| format!("{}/**/{rest}", labels::escape(root))).collect();
+            let mut new = Vec::new();
+            for rest in rests {
+                new.push(format!("{escaped}/**/{rest}"));
+                if is_a_git_folder && let Some(inside) = rest.strip_prefix("*.git") {
+                    new.push(format!("{escaped}{inside}"));
+                }
+            }
             new.retain(|pattern| !patterns.contains(pattern) && !labels_the_project(pattern));
             patterns.extend(new);
         };

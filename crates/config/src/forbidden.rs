@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::Diagnostic;
-use crate::model::List;
+use crate::model::{HostEnv, List};
 use crate::paths::{Resolved, overlap, strictly_inside};
 
 /// These hold devices, processes and the sockets of the host's services. A config can name
@@ -52,6 +52,29 @@ pub(crate) const LOGINS: &[&str] = &[
     ".config/gh", ".git-credentials", ".gemini/oauth_creds.json", ".local/share/keyrings",
     ".local/share/opencode/auth.json", ".password-store", ".pi/agent/auth.json",
 ];
+
+/// The paths that [`crate::grantable`] refuses, by their usual names. No file is looked at, so the lists say nothing of
+/// what the host has.
+pub struct Ungrantable {
+    /// No grant may be at, in or above one of these.
+    pub closed: Vec<PathBuf>,
+    /// No grant may be at or above one of these.
+    pub too_wide: Vec<PathBuf>,
+}
+
+impl Ungrantable {
+    pub fn by_name(host_env: &HostEnv) -> Self {
+        // Both are links into /run.
+        let in_run = ["/var/lock", "/var/run"].as_slice();
+        let names = [KERNEL_TREES, in_run, SYSTEM_SECRETS, CREDENTIAL_STORES, LOGINS].concat();
+        let closed = names.into_iter().map(|name| host_env.home.join(name));
+        let too_wide = SYSTEM_FOLDERS.iter().map(PathBuf::from);
+        Self {
+            closed: closed.chain(host_env.own_folders().map(PathBuf::from)).collect(),
+            too_wide: too_wide.chain([host_env.home.clone()]).collect(),
+        }
+    }
+}
 
 fn is_one_of(path: &Path, list: &[&str]) -> bool {
     list.iter().any(|listed| path == Path::new(listed))

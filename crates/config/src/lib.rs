@@ -54,6 +54,7 @@ pub use defaults::{DEFAULT_CONFIG, DEFAULT_RULES};
 pub use environment::{BoxVariables, is_the_boxs_own};
 pub use error::ConfigError;
 pub use folders::{check_current_folder, folder_name, grantable};
+pub use forbidden::Ungrantable;
 pub use layer::{CONFIG_NAME, ConfigFile, GRANTS_NAME, Layer, POLICY_NAME, PROJECTS};
 pub use limits::{Bytes, Cpus, Limits};
 pub use load::{load, load_anywhere, load_with};

@@ -42,13 +42,15 @@ pub struct Checkpoint {
     pub claims: &'static [Claim],
 }
 
-/// A statement in an `Ask` that changes how the decider treats it. Each is named after its field.
+/// A statement in an `Ask` that changes how the decider treats it. Most are named after their field.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
     NeedsNoPermit,
     Folder,
     Fresh,
     Connection,
+    /// A file is out of the box's reach. That is a hard deny which is only logged, so the role needs no `fs:*` action.
+    OutOfReach,
 }
 
 /// What the kernel lets a service do, besides using its mounts.

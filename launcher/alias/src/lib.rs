@@ -8,6 +8,8 @@ mod git;
 mod init;
 mod limit_notices;
 mod limits;
+#[cfg(target_os = "linux")]
+mod out_of_reach;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;

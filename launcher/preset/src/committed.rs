@@ -12,6 +12,7 @@ use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::decider_setup::{self, GitObjects};
 use serde::{Deserialize, Serialize};
 
+use crate::git_storage::object_stores;
 use crate::host_files::{TrustedPaths, entries_below, read_text};
 use crate::plumbing::{GitError, Repository};
 
@@ -53,7 +54,8 @@ struct Search {
     folders: Vec<PathBuf>,
     /// `Repository::stamps` from before the last search.
     stamps: Vec<Option<(u64, i64, i64)>>,
-    found: Option<GitObjects>,
+    /// The git folder and the stores that it has elsewhere, once it is known to hold the label.
+    found: Vec<GitObjects>,
 }
 
 /// The part of a search that is stored between runs.
@@ -94,7 +96,7 @@ impl CommittedLabels {
                     repository,
                     folders: folders.clone(),
                     stamps: Vec::new(),
-                    found: None,
+                    found: Vec::new(),
                 });
             }
         }
@@ -105,9 +107,9 @@ impl CommittedLabels {
     pub fn search(&mut self) -> bool {
         let mut found_new = false;
         for search in self.searches.values_mut() {
-            if search.found.is_none() {
+            if search.found.is_empty() {
                 search.update(self.git.as_deref());
-                found_new |= search.found.is_some();
+                found_new |= !search.found.is_empty();
             }
         }
         found_new
@@ -118,7 +120,7 @@ impl CommittedLabels {
     pub fn labels(&self) -> Vec<decider_setup::Label> {
         let for_decider = |label: &Label| {
             let own = self.searches.iter().filter(|((name, _), _)| *name == label.name);
-            let mut git_objects: Vec<_> = own.filter_map(|(_, it)| it.found.clone()).collect();
+            let mut git_objects: Vec<_> = own.flat_map(|(_, it)| it.found.clone()).collect();
             // Work trees share a git folder.
             git_objects.sort_by(|a, b| a.git_folder.cmp(&b.git_folder));
             git_objects.dedup_by(|a, b| a.git_folder == b.git_folder);
@@ -171,7 +173,10 @@ impl Search {
             Ok(Some(path)) => format!("they hold a copy of {path:?}"),
             Err(error) => format!("they could not be searched for such files ({error})"),
         };
-        self.found = Some(GitObjects { git_folder: as_text(&self.repository.common), reason });
+        let common = &self.repository.common;
+        let stores = object_stores(common).into_iter().map(|store| store.path);
+        let objects = |folder| GitObjects { git_folder: as_text(folder), reason: reason.clone() };
+        self.found = [common.clone()].into_iter().chain(stores).map(objects).collect();
     }
 
     /// The path of some labelled file whose content the repository holds.

@@ -6,13 +6,13 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use bulkhead_config::Config;
+use bulkhead_config::{Config, HostEnv};
 use bulkhead_proto::text::as_text;
 
 use crate::catalog;
 use crate::host_files::{TrustedPaths, children, read_text};
 use crate::overlay::PresetOverlay;
-use crate::{hooks, quoting, shown};
+use crate::{hooks, quoting};
 
 /// Each submodule uses one pattern of a label, and a label's patterns are limited.
 const MAX_SUBMODULES: usize = 200;
@@ -42,28 +42,21 @@ pub(crate) fn add_to_overlay(
 ) -> ([(String, String); 2], Vec<PathBuf>) {
     let last = |key: &str| settings.iter().rfind(|setting| setting.key == key);
     let mut run = Vec::new();
-    // A repository of the whole home is for dotfiles, and is not this project's.
-    let mut below_home = trusted_paths
-        .workspace
-        .ancestors()
-        .take_while(|folder| !trusted_paths.host_env.home.starts_with(folder));
-    let top = below_home.find(|folder| folder.join(".git").exists());
+    let top = top_of(trusted_paths.workspace, trusted_paths.host_env);
     if let Some(top) = top {
-        match common_folder(top, last("core.worktree")) {
-            Some(folder) => {
-                add_repository(overlay, trusted_paths, config, top, &folder);
-                run.push(folder.join("hooks"));
-                for module in submodules(&folder).iter().filter(|module| module.to_str().is_some()) {
-                    if config.labels.iter().any(|label| label.name == SUBMODULE_DATA) {
-                        overlay.label(SUBMODULE_DATA, format!("{}/{DATA_GLOB}", quoting::glob(module)));
-                    }
-                    run.extend(run_by_submodule(trusted_paths, module));
-                }
-            }
-            None => overlay.warnings.push(format!(
-                "git will not work in the box: {} leads to a repository that does not name this folder as its own; if it is yours, set `core.worktree` there",
-                shown(&top.join(".git"), trusted_paths.host_env)
-            )),
+        let believed = common_folder(top, last("core.worktree"));
+        if let Some(folder) = &believed {
+            add_root(overlay, trusted_paths, folder, &["readable", "writable"]);
+        }
+        // The grant itself is what permits such a folder, so that revoking it takes that back.
+        let granted = || {
+            let (_, folder) = folders_of(top)?;
+            config.roots.iter().any(|root| folder.starts_with(root)).then_some(folder)
+        };
+        if let Some(folder) = believed.or_else(granted) {
+            // The whole work tree must be readable, since git reports a file that it cannot see as deleted.
+            add_root(overlay, trusted_paths, top, &["readable"]);
+            run.extend(guard_repository(overlay, trusted_paths, config, &folder));
         }
     }
     run.extend(run_by(trusted_paths, settings, top));
@@ -112,27 +105,51 @@ pub(crate) fn in_worktrees(main: &Path) -> Vec<PathBuf> {
     children(&top.join(".git/worktrees")).iter().filter_map(there).collect()
 }
 
-fn add_repository(
+/// The top of the work tree that the workspace lies in. A repository of the whole home is for dotfiles, and is not this
+/// project's.
+pub(crate) fn top_of<'w>(workspace: &'w Path, host_env: &HostEnv) -> Option<&'w Path> {
+    let mut below_home =
+        workspace.ancestors().take_while(|folder| !host_env.home.starts_with(folder));
+    below_home.find(|folder| folder.join(".git").exists())
+}
+
+fn add_root(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
+    path: &Path,
+    labels: &[&str],
+) {
+    if !path.starts_with(trusted_paths.workspace) && path.to_str().is_some() {
+        overlay.roots.insert(path.into());
+        for label in labels {
+            overlay.label(label, quoting::glob(path));
+        }
+    }
+}
+
+/// Gives a git folder the labels of one, whatever its name. Returns the further paths that git obeys.
+fn guard_repository(
     overlay: &mut PresetOverlay,
     trusted_paths: &TrustedPaths<'_>,
     config: &Config,
-    top: &Path,
     folder: &Path,
-) {
-    // The whole work tree must be readable, since git reports a file that it cannot see as deleted.
-    for (path, labels) in [(top, ["readable"].as_slice()), (folder, &["readable", "writable"])] {
-        if !path.starts_with(trusted_paths.workspace) && path.to_str().is_some() {
-            overlay.roots.insert(path.into());
-            for label in labels {
-                overlay.label(label, quoting::glob(path));
-            }
-        }
-    }
+) -> Vec<PathBuf> {
     if folder != config.top.join(".git") {
         for name in [".git", "*.git"] {
             hooks::repeat_labels(overlay, config, name, folder);
         }
     }
+    let mut run = vec![folder.join("hooks")];
+    if folder.join("objects").is_symlink() {
+        run.push(folder.join("objects/info/alternates"));
+    }
+    for module in submodules(folder).iter().filter(|module| module.to_str().is_some()) {
+        if config.labels.iter().any(|label| label.name == SUBMODULE_DATA) {
+            overlay.label(SUBMODULE_DATA, format!("{}/{DATA_GLOB}", quoting::glob(module)));
+        }
+        run.extend(run_by_submodule(trusted_paths, module));
+    }
+    run
 }
 
 /// Returns the git folders of the submodules. Each is recognised by its `config` file.
@@ -188,6 +205,19 @@ fn run_by(
         let included = is_include.then(|| file.with_file_name(trusted_paths.path(value)));
         [file.clone()].into_iter().chain(included).chain(hooks)
     })
+}
+
+/// The work tree's own git folder and the one that holds the objects, wherever its `.git` says that they are.
+pub(crate) fn folders_of(top: &Path) -> Option<(PathBuf, PathBuf)> {
+    let entry = top.join(".git");
+    let own = match read_text(&entry) {
+        Some(link) => top.join(link.strip_prefix("gitdir: ")?.trim_end()),
+        None => entry,
+    };
+    let own = own.canonicalize().ok()?;
+    let common = own.join(read_text(&own.join("commondir")).unwrap_or_default().trim_end());
+    let common = common.canonicalize().ok().filter(|it| it.join("objects").is_dir())?;
+    Some((own, common))
 }
 
 /// The folder with the objects and the config. A `.git` that leads elsewhere is believed only if that

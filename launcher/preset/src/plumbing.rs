@@ -68,14 +68,7 @@ impl Repository {
     /// Opens the repository whose work tree is `top`. Returns `None` if its `.git` leads to no
     /// folder of objects.
     pub fn at(top: &Path) -> Option<Self> {
-        let entry = top.join(".git");
-        let own = match read_text(&entry) {
-            Some(link) => top.join(link.strip_prefix("gitdir: ")?.trim_end()),
-            None => entry,
-        };
-        let own = own.canonicalize().ok()?;
-        let common = own.join(read_text(&own.join("commondir")).unwrap_or_default().trim_end());
-        let common = common.canonicalize().ok().filter(|it| it.join("objects").is_dir())?;
+        let (own, common) = crate::git::folders_of(top)?;
         Some(Self { top: top.into(), own, common, timeout: TIMEOUT })
     }
 

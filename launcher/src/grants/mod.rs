@@ -63,6 +63,12 @@ impl Grants {
         }
     }
 
+    /// What the operator would type for this grant, unless that would be refused. A box that is no project's takes flags.
+    pub fn remedy(&self, grant: &Grant, host_env: &HostEnv) -> Option<String> {
+        let typed = command::check(grant, self, host_env).ok()?.typed(host_env);
+        Some(if self.checkout.is_some() { format!("bulkhead allow {typed}") } else { typed })
+    }
+
     /// Like [`Self::read`], during a run. A file that cannot be read grants nothing.
     pub fn now(&self, host_env: &HostEnv) -> InForce {
         self.read(host_env).or_else(|_| self.of_this_run().read(host_env)).unwrap_or_default()

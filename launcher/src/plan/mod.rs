@@ -3,6 +3,7 @@
 mod access;
 mod aliases;
 mod extension;
+mod linked_names;
 mod networks;
 mod portable;
 mod program;
@@ -12,6 +13,8 @@ pub(crate) mod services;
 mod setups;
 #[cfg(target_os = "linux")]
 pub(crate) mod standalone;
+mod storage;
+mod surroundings;
 mod system;
 mod tools_folders;
 mod workload;
@@ -34,6 +37,7 @@ pub(crate) use setups::{
 pub(crate) use system::System;
 
 use crate::context::LaunchContext;
+use linked_names::LinkedNames;
 
 /// Relative to the box directory. The box can read these two and nothing else there.
 pub(crate) const BIN: &str = "bin";
@@ -53,6 +57,7 @@ pub(crate) struct Plan<'a> {
     served: Vec<PathBuf>,
     pub callers: BTreeMap<String, Caller<'a>>,
     pub networks: Networks,
+    pub linked_names: LinkedNames,
     /// Absolute globs for the folders whose changes are not saved.
     pub left_out: Vec<String>,
     pub warnings: Vec<String>,
@@ -80,12 +85,15 @@ impl<'a> Plan<'a> {
             served,
             callers,
             networks,
+            linked_names: LinkedNames::find(&context.config.workspace),
             left_out,
             warnings,
         };
         let replaceable: Vec<_> =
             context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
         plan.warnings.extend([replaceable, plan.shortfalls()].concat());
+        plan.warnings.extend(plan.absent_git_storage());
+        plan.warnings.extend(plan.linked_names.misplaced_environments(context));
         plan
     }
 
@@ -100,11 +108,14 @@ impl<'a> Plan<'a> {
 
     pub fn environment(&self, process: Option<&Process>) -> BTreeMap<String, String> {
         let LaunchContext { config, operator, git_variables, .. } = self.context;
-        git_variables
-            .iter()
-            .cloned()
-            .chain(config.environment(process, operator, &self.variables_for(process)))
-            .collect()
+        let mut environment = config.environment(process, operator, &self.variables_for(process));
+        if let Some(name) = &self.linked_names.workspace
+            && let Some(folder) = environment.get_mut("PWD")
+            && Path::new(folder) == config.workspace
+        {
+            *folder = text::as_text(name);
+        }
+        git_variables.iter().cloned().chain(environment).collect()
     }
 
     /// The first network's temporary folder, as a sandbox sees it.

@@ -77,6 +77,7 @@ impl Plan<'_> {
         let context = self.context;
         self.system.show_in(&mut sandbox, &context.runtime_dir);
         sandbox.folders.extend(self.expected_folders(caller));
+        sandbox.links.extend(self.linked_names.links.clone());
         if context.host.backend.is_in_place() {
             self.add_in_place_basics(caller, &mut sandbox);
         } else {

@@ -1,14 +1,19 @@
 //! Summarises what a run did and what it was refused. The text comes from an agent, so printing must escape it.
 
 mod activity;
+mod out_of_reach;
 mod refusals;
 
 use std::io;
 use std::path::Path;
 
+use bulkhead_config::HostEnv;
 use bulkhead_log_reader::{Activity, activity_from_now};
 
+use crate::grants::Grants;
 use activity::Totals;
+use out_of_reach::OutOfReach;
+pub(crate) use out_of_reach::lost_with_tmp;
 pub(crate) use refusals::Rules;
 
 /// The part of a box's log that one run has written.
@@ -29,10 +34,20 @@ impl RunLog {
     }
 
     /// `which` is the flag that a command needs in order to find this box.
-    pub fn summarise(self, rules: &Rules<'_>, which: &str) -> Summary {
+    pub fn summarise(
+        self,
+        rules: &Rules<'_>,
+        which: &str,
+        grants: &Grants,
+        host_env: &HostEnv,
+    ) -> Summary {
         let mut totals = Totals::default();
+        let mut out_of_reach = OutOfReach::default();
         let denials = self.0.filter_map(|activity| {
             match activity {
+                Activity::Refusal(denial) if OutOfReach::covers(&denial) => {
+                    out_of_reach.add(*denial)
+                }
                 Activity::Refusal(denial) => return Some(*denial),
                 Activity::Command { caller } => totals.add_command(&caller),
                 Activity::Host(host) => totals.add_host(host),
@@ -40,7 +55,8 @@ impl RunLog {
             }
             None
         });
-        let refusals = refusals::compose(denials, rules, which);
+        let mut refusals = refusals::compose(denials, rules, which);
+        refusals.extend(out_of_reach.lines(grants, host_env, which));
         Summary { activity: totals.phrases(), refusals }
     }
 }

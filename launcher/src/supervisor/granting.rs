@@ -282,9 +282,9 @@ impl Granting {
                 ));
             }
         }
-        for path in
-            [&*self.config.workspace].into_iter().chain(wanted.paths().filter(|it| it.exists()))
-        {
+        let workspace =
+            [&*self.config.workspace].into_iter().chain(plan.linked_names.workspace.as_deref());
+        for path in workspace.chain(wanted.paths().filter(|it| it.exists())) {
             context.preset.inspect(|preset| preset.link_into_home(path, context.operator));
         }
         for_shell

@@ -8,6 +8,7 @@ mod backoff;
 mod children;
 mod finishing;
 mod granting;
+mod left_in_tmp;
 pub(crate) mod prepare_dirs;
 mod process;
 mod process_scan;
@@ -97,7 +98,8 @@ pub(crate) fn supervise(
         let out_of_time = matches!(served, Ok(Ending::OutOfTime));
         let failure =
             stop(&enclosure, context, &mut children, served.err().map(|error| error.to_string()));
-        Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time })
+        let left_in_tmp = left_in_tmp::find(&context.runtime_dir);
+        Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time, left_in_tmp })
     };
     let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
     let status = supervise().unwrap_or_else(|error| failed(error.to_string()));

@@ -167,11 +167,13 @@ impl<'a> Workloads<'a> {
             let _ = channel.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
         };
         let events = self.enforcer.memory_events();
+        let surroundings = plan.surroundings(caller, &sandbox);
         let confined = |setup: InitSetup| {
             let setup = InitSetup {
                 trace_descendants,
                 single_job,
                 leaves_denials,
+                surroundings: surroundings.clone(),
                 untraced: plan.context.host.is_portable(),
                 ..self.enforcer.add_limits_to(setup)
             };

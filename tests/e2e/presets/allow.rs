@@ -10,7 +10,7 @@ use crate::harness::{Running, SECRET, Sink, TestBox, binary, eventually, is_port
 
 /// Pastes into a shell the command that a refusal names, and returns it.
 #[track_caller]
-fn follow(test_box: &TestBox, refusal: &str) -> String {
+pub(super) fn follow(test_box: &TestBox, refusal: &str) -> String {
     let (_, rest) = refusal.split_once("bulkhead allow ").unwrap_or_else(|| panic!("{refusal}"));
     let words = rest.split(['`', '\n']).next().unwrap();
     test_box.outside(&format!("{:?} allow {words}", binary())).ok();

@@ -15,6 +15,8 @@ mod layers;
 mod logins;
 mod masking;
 mod network;
+mod out_of_reach;
+mod pointers;
 mod projects;
 mod random_git;
 mod registries;

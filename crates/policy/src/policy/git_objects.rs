@@ -109,7 +109,12 @@ impl Policy {
 impl Extension {
     fn covers(&self, path: &str) -> bool {
         let inside = path.strip_prefix(&self.git_folder).and_then(|rest| rest.strip_prefix('/'));
-        inside.and_then(|rest| rest.split('/').next()).is_some_and(|top| STORES.contains(&top))
+        // A store that lies outside its git folder has the packs and the loose objects at its top.
+        let holds_content = |top: &str| {
+            let is_loose = top.len() == 2 && top.bytes().all(|byte| byte.is_ascii_hexdigit());
+            STORES.contains(&top) || is_loose || top == "pack" || top.starts_with("pack-")
+        };
+        inside.and_then(|rest| rest.split('/').next()).is_some_and(holds_content)
     }
 }
 

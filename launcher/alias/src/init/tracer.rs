@@ -14,6 +14,7 @@ use super::locate::DenialLinks;
 use super::ptrace::{self, Event, Stop};
 use super::{Init, Progress, exec};
 use crate::client::Ended;
+use crate::out_of_reach::{Command, Explainer};
 
 /// The checkpoint's messages are read after this many events, however busy the sandbox is.
 const EVENTS_PER_TURN: usize = 64;
@@ -27,6 +28,7 @@ pub(super) struct Tracer {
     unclaimed: HashMap<i32, Instant>,
     execs: u64,
     pub denial_links: DenialLinks,
+    explainer: Explainer,
 }
 
 struct Thread {
@@ -39,6 +41,8 @@ struct Thread {
     /// It stands in for a command in another sandbox, and ends as that does.
     is_alias: bool,
     awaited: Vec<String>,
+    /// What it last began to run, which is looked at only if it fails.
+    command: Option<Command>,
 }
 
 impl Tracer {
@@ -52,6 +56,7 @@ impl Tracer {
                 becoming_alias: false,
                 is_alias: false,
                 awaited: Vec::new(),
+                command: None,
             },
         );
     }
@@ -155,6 +160,7 @@ impl Init {
                 exec.job = thread.job;
                 exec.serial = self.tracer.execs;
                 exec.lineage = Some(thread.lineage);
+                thread.command = self.setup.surroundings.as_ref().and_then(|_| Command::of(&exec));
                 match self.send(from_init::Body::Exec(exec)) {
                     Err(error @ ChannelError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
                     other => other?,
@@ -179,8 +185,11 @@ impl Init {
         let Some(thread) = held else {
             if !ruling.awaited.is_empty() {
                 // The process was killed while it waited. Pid 0 says that init expects no acknowledgement.
-                let ended =
-                    ProcessEnded { pid: 0, awaited: ruling.awaited, status: 128 + libc::SIGKILL };
+                let ended = ProcessEnded {
+                    awaited: ruling.awaited,
+                    status: 128 + libc::SIGKILL,
+                    ..ProcessEnded::default()
+                };
                 let _ = self.send(from_init::Body::Ended(ended));
             }
             return;
@@ -235,8 +244,19 @@ impl Init {
         let job = thread.job;
         let is_alias = thread.is_alias;
         let awaited = std::mem::take(&mut thread.awaited);
-        if !awaited.is_empty() {
-            self.record(ProcessEnded { pid: id, awaited, status: ended.status().into() })?;
+        let mut out_of_reach = Vec::new();
+        if let Some(command) = thread.command.take()
+            && let Some(surroundings) = &self.setup.surroundings
+            && !is_alias
+        {
+            for (path, text) in self.tracer.explainer.explain(id, &command, ended, surroundings) {
+                self.tell(id, &text);
+                out_of_reach.push(path);
+            }
+        }
+        if !awaited.is_empty() || !out_of_reach.is_empty() {
+            let status = ended.status().into();
+            self.record(ProcessEnded { pid: id, awaited, status, out_of_reach })?;
         }
         if let Some(reason) = self.limit_notices.explain_end(ended)
             && !is_alias

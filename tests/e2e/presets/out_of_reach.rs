@@ -1,0 +1,124 @@
+//! What the kernel refuses by itself is explained too: a file outside the box, a read-only mount, and the box's own /tmp.
+
+use super::test_box;
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_document_that_is_lost_with_tmp_is_named_and_a_tools_scratch_is_not() {
+    let test_box = test_box();
+    let scratch = "mkdir -p /tmp/out /tmp/pytest-1; echo x >/tmp/pytest-1/a.txt; echo x >/tmp/a.o; : >/tmp/empty.md; ln -s /etc /tmp/etc";
+    test_box.script(scratch).never_shows("/tmp is gone").ok();
+    let reports = "echo x >/tmp/report.md; echo x >/tmp/out/$'\\e[2J'.csv";
+    test_box
+        .script(&format!("{scratch}; {reports}"))
+        .says(r"the box's own /tmp is gone, with /tmp/out/\u{1b}[2J.csv, /tmp/report.md; ")
+        .says("bulkhead allow --write")
+        .never_shows("\u{1b}")
+        .ok();
+}
+
+mod explained {
+    use super::super::allow::follow;
+    use super::super::init::init;
+    use super::test_box;
+    use crate::harness::{Output, SECRET, TestBox};
+
+    /// The lines of the summary that name a path.
+    fn summary(output: &Output) -> Vec<&str> {
+        output.stderr.lines().filter(|line| line.starts_with("bulkhead: the box could not")).collect()
+    }
+
+    /// Each logged path, as `<action> <resource> <gate>`.
+    fn logged(test_box: &TestBox) -> Vec<String> {
+        let line = |json: &str| {
+            let denial: serde_json::Value = json.parse().unwrap();
+            let words = ["action", "resource", "rule"].map(|key| denial[key].as_str().unwrap());
+            words.join(" ").replace("enforcement:", "")
+        };
+        test_box.here(&["log", "--denied", "--json", "--run", "last"]).ok().lines().map(line).collect()
+    }
+
+    #[test]
+    fn the_agent_is_told_the_same_whether_or_not_a_file_exists_and_only_the_user_learns_which() {
+        let test_box = test_box();
+        test_box.outside("ln -s ../sets data").ok();
+        let script = format!(
+            "cat ../notes/a.txt; cat ~/b.txt; ls data/c.csv; cat ../.ssh/id_rsa; cat ../notes/$'\\e[2J'
+             python3 -c 'open(\"{}\")'; cd ../other",
+            test_box.at("d.txt").display()
+        );
+        let without = test_box.script(&script);
+        assert_eq!(summary(&without), [""; 0]);
+        without
+            .says("bulkhead: '~/notes/a.txt' is outside the box, where every file looks absent. If it exists, the user can run `bulkhead allow --read ~/notes/a.txt` outside the box.\n")
+            .says("the box has a home of its own, so the user's '~/b.txt' looks absent.")
+            .says("'~/.ssh/id_rsa' is outside the box, where every file looks absent. No grant can allow it.\n")
+            .never_shows("\u{1b}");
+        let paths = ["notes/a.txt", "b.txt", "sets/c.csv", ".ssh/id_rsa", "d.txt", "other"];
+        let expected = paths.map(|path| format!("fs:read ~/{path} outside-box"));
+        assert_eq!(logged(&test_box), expected);
+
+        for path in paths {
+            test_box.write(&path.replace("other", "other/e"), SECRET);
+        }
+        let with = test_box.script(&script);
+        let told = with.never_shows(SECRET).stderr.strip_prefix(&without.stderr);
+        assert_eq!(told.map(|rest| rest.lines().collect()), Some(summary(&with)), "{}", with.stderr);
+        assert_eq!(logged(&test_box), expected);
+        let lines = summary(&with);
+        assert_eq!(lines.len(), paths.len());
+        assert_eq!(lines[0], "bulkhead: the box could not see ~/.ssh/id_rsa; no grant can allow that");
+        for line in &lines[1..] {
+            follow(&test_box, line);
+        }
+        let allowed = "cat ../notes/a.txt ~/b.txt data/c.csv ../d.txt && cd ../other";
+        let output = test_box.script(allowed);
+        assert_eq!(output.never_shows("bulkhead: ").ok(), test_box.outside(allowed).ok());
+    }
+
+    #[test]
+    fn a_probe_and_an_ordinary_failure_are_not_explained() {
+        let test_box = test_box();
+        test_box.write("notes/a.txt", "a");
+        let probes = "/usr/bin/test -e ../notes/a.txt; ls ../notes 2>/dev/null; grep /home/nobody README.md
+            sed -n /api/p missing; cat /usr/missing; cat missing; sort missing -o /tmp/sorted; /bin/echo ../notes
+            [ -d ../notes ] && cd ../notes";
+        test_box.script(probes).never_shows("bulkhead: ").exits(1);
+        assert_eq!(logged(&test_box), [""; 0]);
+    }
+
+    #[test]
+    fn a_write_that_a_mount_refuses_names_the_folder_to_allow() {
+        let test_box = test_box();
+        test_box.write("shared/a", "a").write("out/a", "a");
+        let [config, _] = init(&test_box, &[]);
+        let granted = test_box.read(&config).replace("# filesystem.read = [\"~/datasets\"]", "filesystem.read = [\"~/shared\"]");
+        test_box.write(&config, &granted);
+        let script = "touch ../shared/b; touch /usr/b; echo b >../out/b";
+        let output = test_box.script(script);
+        output
+            .says("bulkhead: '~/shared/b' is read-only in the box. To allow it, the user can run `bulkhead allow --write ~/shared` outside the box.\n")
+            .says("bulkhead: '/usr/b' is read-only in the box. No grant can allow it.\n")
+            .says("`bulkhead allow --write ~/out`");
+        assert!(!test_box.has("shared/b") && !test_box.has("out/b"));
+        assert_eq!(
+            logged(&test_box),
+            ["fs:write ~/shared/b read-only", "fs:write /usr/b read-only", "fs:write ~/out/b outside-box"]
+        );
+        for line in summary(&output).iter().filter(|line| !line.contains("/usr/b")) {
+            follow(&test_box, line);
+        }
+        test_box.script(script).ok();
+        assert!(test_box.has("shared/b") && test_box.has("out/b"));
+    }
+
+    #[test]
+    fn a_box_with_its_own_config_names_the_flag_and_says_so_once() {
+        let test_box = TestBox::new();
+        test_box.write("notes", "a\n");
+        let output = test_box.agent("bash -c 'timeout 9 cat ../notes; exit 3'");
+        output.exits(3).says("the box could not see ~/notes; to allow: --read ~/notes\n");
+        assert_eq!(output.stderr.matches("the user can start the box with `--read ~/notes`").count(), 1);
+        assert_eq!(test_box.bulkhead("shell", &["--read", "~/notes", "-c", "cat ../notes"]).ok(), "a\n");
+    }
+}
