@@ -217,7 +217,9 @@ fn start_and_run(
             parts("", &config.shared_rules).iter().any(|it| it.origin == Origin::Defaults);
         let rules =
             Rules { policy: &policy, is_of_a_project: config.checkout.is_some(), has_defaults };
-        let mut summary = log.summarise(&rules, &which, &grants, operator);
+        // The caller of one command may be an agent, which must not learn what the host has.
+        let host = (!is_one_command).then_some((&grants, operator));
+        let mut summary = log.summarise(&rules, &which, host);
         summary.refusals.extend(lost_with_tmp(&left_in_tmp, rules.is_of_a_project));
         print_summary(changed.unwrap_or_default(), summary, is_one_command);
         if options.shadow {

@@ -1,10 +1,11 @@
 """Runs before each script in a box: adds fetch(), and puts a rule's text in PermissionError.
 
 Nothing here enforces anything. It runs at every start, on Python 3.8 or later, so it
-imports only what the interpreter has loaded already.
+imports only what is built into the interpreter or loaded already.
 """
 
 import _thread
+import atexit
 import builtins
 import io
 import os
@@ -13,10 +14,15 @@ import time
 
 # The sandbox's init leaves a denial here, as the target of a link, for the refused thread.
 _DENIAL = "/dev/shm/.bulkhead-denial-%d"
+# Init looks here for the path that ended a script, and says whether it is out of the box's reach.
+_FATAL = "/dev/shm/.bulkhead-fatal-%d"
+_ENOENT, _EROFS = 2, 30
 # A file's time comes from a clock that lags by up to one tick.
 _TICK = 0.02
 
 _lstat, _readlink, _unlink, _now = os.lstat, os.readlink, os.unlink, time.time
+# The file that `open` last failed to write.
+_unwritten: object = None
 
 
 def _explain(error: OSError, began: float) -> None:
@@ -31,6 +37,18 @@ def _explain(error: OSError, began: float) -> None:
         error.args = (error.errno, denial)
 
 
+def _leave_fatal_path() -> None:
+    error = getattr(sys, "last_value", None)
+    if not isinstance(error, OSError) or error.errno not in (_ENOENT, _EROFS):
+        return
+    writes = error.errno == _EROFS or error.filename is _unwritten
+    try:
+        path = os.path.abspath(os.fsdecode(error.filename))
+        os.symlink(("write:" if writes else "read:") + path, _FATAL % os.getpid())
+    except (OSError, TypeError, ValueError):
+        return
+
+
 class _Explained:
     """A file function. Like a builtin, it does not become a method when put in a class."""
 
@@ -41,12 +59,16 @@ class _Explained:
         self.__wrapped__ = function
 
     def __call__(self, /, *args: object, **keywords: object) -> object:
+        global _unwritten
         began = _now()
         try:
             return self.__wrapped__(*args, **keywords)
         except OSError as error:
             if isinstance(error, PermissionError):
                 _explain(error, began)
+            elif self.__module__ == "io":
+                mode = args[1] if len(args) > 1 else keywords.get("mode", "r")
+                _unwritten = None if "r" in str(mode) else error.filename
             # The traceback ends at the caller's line, as it would outside a box.
             error.__traceback__ = None
             raise
@@ -109,5 +131,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 _explain_denials()
+atexit.register(_leave_fatal_path)
 vars(builtins)["fetch"] = fetch
 _run_the_hosts_own()

@@ -7,9 +7,12 @@ use bulkhead_checkpoint::text;
 use crate::Checkpoint;
 use crate::job::Place;
 
+/// For one process. Init reports no more than this.
+const MAX_PATHS: usize = 3;
+
 impl Checkpoint {
     pub(crate) fn log_out_of_reach(&self, place: &Place, paths: &[OutOfReach]) {
-        for OutOfReach { path, writes, is_read_only } in paths {
+        for OutOfReach { path, writes, is_read_only } in paths.iter().take(MAX_PATHS) {
             let (gate, reason) = if *is_read_only {
                 (READ_ONLY, "is read-only in the box")
             } else {

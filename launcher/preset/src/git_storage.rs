@@ -8,6 +8,7 @@ use bulkhead_config::HostEnv;
 
 use crate::git::{self, Setting};
 use crate::host_files::read_text;
+use crate::local_packages::Needed;
 use crate::plumbing::Repository;
 
 /// The folders of a git folder that people link elsewhere, and that hold the content of files.
@@ -16,17 +17,8 @@ const STORES: [&str; 4] = ["objects", "objects/pack", "lfs", "lfs/objects"];
 const RECORDS: [&str; 3] = ["refs", "logs", "rr-cache"];
 const MAX_PARTS: usize = 256;
 
-pub struct StoragePart {
-    /// Canonical.
-    pub path: PathBuf,
-    /// The file or the link that leads there.
-    pub named_by: PathBuf,
-    /// Git changes it in its ordinary work.
-    pub is_written: bool,
-}
-
 /// The git folder of the workspace's repository, and whatever that or a submodule keeps elsewhere.
-pub fn git_storage(workspace: &Path, host_env: &HostEnv, settings: &[Setting]) -> Vec<StoragePart> {
+pub fn git_storage(workspace: &Path, host_env: &HostEnv, settings: &[Setting]) -> Vec<Needed> {
     let Some(repository) = git::top_of(workspace, host_env).and_then(Repository::at) else {
         return Vec::new();
     };
@@ -44,7 +36,7 @@ pub fn git_storage(workspace: &Path, host_env: &HostEnv, settings: &[Setting]) -
 }
 
 /// The stores of content that a git folder links to, or borrows from as alternates.
-pub(crate) fn object_stores(git_folder: &Path) -> Vec<StoragePart> {
+pub(crate) fn object_stores(git_folder: &Path) -> Vec<Needed> {
     let mut parts = linked(git_folder, &STORES);
     let mut waiting = vec![git_folder.join("objects")];
     while let Some(store) = waiting.pop() {
@@ -67,12 +59,12 @@ pub(crate) fn object_stores(git_folder: &Path) -> Vec<StoragePart> {
     parts
 }
 
-fn linked(git_folder: &Path, names: &[&str]) -> Vec<StoragePart> {
+fn linked(git_folder: &Path, names: &[&str]) -> Vec<Needed> {
     let links = names.iter().map(|name| git_folder.join(name)).filter(|path| path.is_symlink());
     links.filter_map(|link| part(&link, &link, true)).collect()
 }
 
-fn part(path: &Path, named_by: &Path, is_written: bool) -> Option<StoragePart> {
+fn part(path: &Path, named_by: &Path, is_written: bool) -> Option<Needed> {
     let path = path.canonicalize().ok().filter(|real| real.is_dir())?;
-    Some(StoragePart { path, named_by: named_by.into(), is_written })
+    Some(Needed { path, named_by: named_by.into(), is_written })
 }

@@ -11,7 +11,7 @@ use crate::host_files::{TrustedPaths, children, links_in, variable};
 use crate::overlay::PresetOverlay;
 
 /// Each may be a virtual environment in the project, whose Python is installed elsewhere.
-const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
+pub const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
 
 pub(crate) fn add_to_overlay(
     overlay: &mut PresetOverlay,

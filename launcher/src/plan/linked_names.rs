@@ -6,12 +6,10 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use bulkhead_preset::{read_text, shown};
+use bulkhead_preset::{ENVIRONMENTS, read_text, shown};
 use bulkhead_sandbox::links_along;
 
 use crate::context::LaunchContext;
-
-const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
 
 pub(crate) struct LinkedNames {
     /// The operator's `PWD`, if that is another name of the workspace.

@@ -5,15 +5,16 @@ mod aliases;
 mod extension;
 mod linked_names;
 mod networks;
+mod pointers;
 mod portable;
 mod program;
 mod roots;
 mod runners;
 pub(crate) mod services;
 mod setups;
+mod ssh_includes;
 #[cfg(target_os = "linux")]
 pub(crate) mod standalone;
-mod storage;
 mod surroundings;
 mod system;
 mod tools_folders;
@@ -92,7 +93,7 @@ impl<'a> Plan<'a> {
         let replaceable: Vec<_> =
             context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
         plan.warnings.extend([replaceable, plan.shortfalls()].concat());
-        plan.warnings.extend(plan.absent_git_storage());
+        plan.warnings.extend(plan.absent_folders());
         plan.warnings.extend(plan.linked_names.misplaced_environments(context));
         plan
     }

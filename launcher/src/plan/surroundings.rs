@@ -9,7 +9,7 @@ use bulkhead_sandbox::Sandbox;
 use bulkhead_service_spec::Service;
 
 use super::setups::all;
-use super::{Caller, Plan};
+use super::{Caller, Plan, lies_in};
 use crate::context::LaunchContext;
 
 /// How many entries at the top of the workspace are searched for links, and how many links are kept.
@@ -19,7 +19,7 @@ const MAX_LINKS: usize = 16;
 impl Plan<'_> {
     /// Returns `None` where no grant would help, as in a tool, or where init does not see each command.
     pub fn surroundings(&self, caller: &Caller<'_>, sandbox: &Sandbox) -> Option<Surroundings> {
-        let LaunchContext { config, operator, host, .. } = self.context;
+        let LaunchContext { config, operator, host, preset, .. } = self.context;
         if caller.kind.is_a_leaf()
             || host.is_portable()
             || config.checkpoints.contains_key(Service::SHELL.name)
@@ -33,6 +33,9 @@ impl Plan<'_> {
         }
         let entries = config.workspace.read_dir().into_iter().flatten().flatten().take(MAX_ENTRIES);
         let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        // Whether the agent may read a link is not decided here. Only a preset's box is known to let it.
+        let links =
+            links.filter(|entry| preset.is_some() && !lies_in(&entry.path(), caller.deny()));
         let links = links.filter_map(|entry| {
             let target = config.workspace.join(entry.path().read_link().ok()?);
             Some(surroundings::Link { path: bytes(entry.path()), target: bytes(target) })

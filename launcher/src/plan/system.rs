@@ -61,7 +61,7 @@ pub(crate) struct System {
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
     secrets: OnceCell<BTreeSet<PathBuf>>,
     /// Canonical files of the host, each with the one in the runtime directory that takes its place.
-    replaced: Vec<(PathBuf, &'static str)>,
+    replaced: Vec<(PathBuf, String)>,
     /// The public part of `/etc`, if workloads get a copy of it.
     snapshot: Option<PathBuf>,
 }
@@ -88,7 +88,7 @@ impl System {
             backend,
             folders: super::outermost(real),
             secrets: OnceCell::new(),
-            replaced,
+            replaced: replaced.into_iter().map(|(path, ours)| (path, ours.into())).collect(),
             snapshot: None,
         }
     }
@@ -116,8 +116,24 @@ impl System {
     pub fn replace_account(&mut self, account: &Account, runtime_dir: &Path) -> io::Result<()> {
         for (name, text) in [("passwd", &account.passwd), ("group", &account.group)] {
             fs::write(runtime_dir.join(name), text)?;
-            self.replaced
-                .extend(Path::new("/etc").join(name).canonicalize().map(|path| (path, name)));
+            self.replaced.extend(
+                Path::new("/etc").join(name).canonicalize().map(|path| (path, name.into())),
+            );
+        }
+        Ok(())
+    }
+
+    /// Has workloads see copies of the files that ssh includes. They are the operator's, so ssh accepts them.
+    pub fn replace_ssh_includes(&mut self, runtime_dir: &Path) -> io::Result<()> {
+        // Root's files are root's in a box that root starts, and wherever there is no user namespace.
+        if self.backend.is_in_place() || rustix::process::geteuid().is_root() {
+            return Ok(());
+        }
+        for (number, (path, text)) in super::ssh_includes::find(self).into_iter().enumerate() {
+            let name = format!("ssh-include-{number}");
+            fs::write(runtime_dir.join(&name), text)?;
+            fs::set_permissions(runtime_dir.join(&name), fs::Permissions::from_mode(0o644))?;
+            self.replaced.push((path, name));
         }
         Ok(())
     }

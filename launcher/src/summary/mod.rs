@@ -33,13 +33,13 @@ impl RunLog {
         Ok(Self(Box::new(activity_from_now(log_folder, run_id)?)))
     }
 
-    /// `which` is the flag that a command needs in order to find this box.
+    /// `which` is the flag that a command needs in order to find this box. Without `host`, the summary says nothing of
+    /// the files outside the box.
     pub fn summarise(
         self,
         rules: &Rules<'_>,
         which: &str,
-        grants: &Grants,
-        host_env: &HostEnv,
+        host: Option<(&Grants, &HostEnv)>,
     ) -> Summary {
         let mut totals = Totals::default();
         let mut out_of_reach = OutOfReach::default();
@@ -56,7 +56,9 @@ impl RunLog {
             None
         });
         let mut refusals = refusals::compose(denials, rules, which);
-        refusals.extend(out_of_reach.lines(grants, host_env, which));
+        if let Some((grants, host_env)) = host {
+            refusals.extend(out_of_reach.lines(grants, host_env, which));
+        }
         Summary { activity: totals.phrases(), refusals }
     }
 }

@@ -78,6 +78,7 @@ pub(super) fn start<'a>(
 
     prepare_dirs::system_files(&context.runtime_dir, &roots)?;
     system.take_snapshot(&context.runtime_dir)?;
+    system.replace_ssh_includes(&context.runtime_dir)?;
     if let Some(preset) = context.preset.filter(|_| !context.host.backend.is_in_place()) {
         system.replace_account(&preset.account, &context.runtime_dir)?;
         #[cfg(target_os = "linux")]

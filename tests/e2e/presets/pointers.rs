@@ -1,4 +1,4 @@
-//! What a project points to: git's storage elsewhere, and the links by which the user has come to it.
+//! What a project points to: git's storage and packages elsewhere, and the links by which the user has come to it.
 
 use super::allow::follow;
 use super::test_box;
@@ -16,7 +16,10 @@ fn assert_needs_a_grant(test_box: &TestBox, grant: &str) {
     assert_eq!(follow(test_box, &before.stderr), grant);
     let after = test_box.script(WORK);
     assert_eq!(after.never_shows(ABSENT).never_shows("denied").ok(), "Start\nTides\n");
-    assert_eq!(test_box.outside("git fsck --no-dangling && git log --format=%s").ok(), "Work\nStart\n");
+    assert_eq!(
+        test_box.outside("git fsck --no-dangling && git log --format=%s").ok(),
+        "Work\nStart\n"
+    );
 }
 
 #[test]
@@ -25,7 +28,10 @@ fn a_separate_git_folder_needs_a_grant_and_keeps_its_hooks_guarded() {
     test_box.outside(&format!("git init -q --separate-git-dir ../store && {COMMIT}")).ok();
     let attempts = "echo x >../store/hooks/pre-commit; git config core.fsmonitor x";
     let assert_guarded = || {
-        assert!(!test_box.has("store/hooks/pre-commit") && !test_box.read("store/config").contains("fsmonitor"));
+        assert!(
+            !test_box.has("store/hooks/pre-commit")
+                && !test_box.read("store/config").contains("fsmonitor")
+        );
     };
     // The portable engine takes a new folder only at its next start.
     let running = (!is_portable()).then(|| test_box.start_here());
@@ -65,7 +71,9 @@ fn every_store_is_named_and_none_is_opened_or_offered_against_the_rules() {
     let test_box = test_box();
     test_box.write(".ssh/key", "a").write("large/a", "a").write("second/a", "a");
     test_box.write("first/info/alternates", "../second\n../first\n");
-    test_box.outside("git init -q; ln -s ../../.ssh .git/lfs; git config lfs.storage ../../large").ok();
+    test_box
+        .outside("git init -q; ln -s ../../.ssh .git/lfs; git config lfs.storage ../../large")
+        .ok();
     test_box.write("project/.git/objects/info/alternates", "# None\n../../../first\n");
     let output = test_box.script("cat ../.ssh/key ../large/a ../second/a 2>/dev/null");
     assert_eq!(output.exits(1).stdout, "");
@@ -74,6 +82,51 @@ fn every_store_is_named_and_none_is_opened_or_offered_against_the_rules() {
         .says("allow --write ~/large\n")
         .says("allow --read ~/first\n")
         .says("allow --read ~/second\n");
+}
+
+#[test]
+fn each_kind_of_local_package_is_named_and_needs_a_grant() {
+    let test_box = test_box();
+    let packages = [
+        "crate/Cargo.toml",
+        "js/package.json",
+        "py/setup.py",
+        "go/go.mod",
+        "editable/pyproject.toml",
+        "linked/package.json",
+    ];
+    for file in packages.iter().chain(&["editable/src/a.py", "photos/a.png"]) {
+        test_box.write(file, "Inside\n");
+    }
+    test_box
+        .write(
+            "project/Cargo.toml",
+            "[dependencies]\na = { path = '../crate' }\nb = { path = '../photos' }\n",
+        )
+        .write("project/package.json", r#"{ "dependencies": { "a": "file:../js" } }"#)
+        .write("project/requirements.txt", "-e ../py # and not ../linked\n")
+        .write("project/go.mod", "replace a.test/a => ../go\n")
+        .write(
+            "project/.venv/lib/python3.11/site-packages/a.pth",
+            &test_box.at("editable/src").to_string_lossy(),
+        );
+    test_box.outside("mkdir -p node_modules/@a && ln -s ../../../linked node_modules/@a/b").ok();
+    let script = "cat ../{crate,js,py,go,editable/src}/* node_modules/@a/b/* 2>/dev/null";
+    let before = test_box.script(script);
+    before
+        .never_shows("Inside")
+        .says("absent: ~/project/node_modules/@a/b leads to ~/linked,")
+        .exits(1);
+    let warnings = before.stderr.lines().filter(|line| line.contains("a local package is absent"));
+    let grants: Vec<_> = warnings.map(|line| follow(&test_box, line)).collect();
+    assert_eq!(
+        grants,
+        ["crate", "js", "go", "py", "editable/src", "linked"].map(|it| format!("--read ~/{it}"))
+    );
+    assert_eq!(
+        test_box.script(script).never_shows("is absent").ok(),
+        test_box.outside(script).ok()
+    );
 }
 
 /// Runs a script as a user does who has changed to `folder`: with no box, or else in one.
@@ -86,13 +139,18 @@ fn coming_by(test_box: &TestBox, folder: &str, script: &str, in_box: bool) -> Ou
 #[test]
 fn the_path_that_the_user_came_by_works_and_so_does_a_virtual_environment_made_there() {
     let test_box = test_box();
-    test_box.write("disk/app/README.md", "App\n").write("disk/private", "a").outside("ln -s disk ../code").ok();
+    test_box
+        .write("disk/app/README.md", "App\n")
+        .write("disk/private", "a")
+        .outside("ln -s disk ../code")
+        .ok();
     coming_by(&test_box, "code/app", r#"python3 -m venv --without-pip "$PWD/.venv""#, false).ok();
     let script = r#". .venv/bin/activate; "$VIRTUAL_ENV/bin/python3" -c 'import sys; print(sys.prefix)'; cat ~/code/app/README.md"#;
     // The embedded shell always knows a folder by its real path, and has its own way to Python.
     let natively = "pwd; python3 -c 'import sys; print(sys.prefix)'";
     let script = if is_portable() { script.into() } else { format!("{script}; {natively}") };
-    let [plain, boxed] = [false, true].map(|in_box| coming_by(&test_box, "code/app", &script, in_box));
+    let [plain, boxed] =
+        [false, true].map(|in_box| coming_by(&test_box, "code/app", &script, in_box));
     assert_eq!(boxed.never_shows("knows this folder").ok(), plain.ok());
 
     let beside = format!("cat '{}'", test_box.at("code/private").display());

@@ -14,7 +14,7 @@ use super::locate::DenialLinks;
 use super::ptrace::{self, Event, Stop};
 use super::{Init, Progress, exec};
 use crate::client::Ended;
-use crate::out_of_reach::{Command, Explainer};
+use crate::out_of_reach::{Explainer, Watched};
 
 /// The checkpoint's messages are read after this many events, however busy the sandbox is.
 const EVENTS_PER_TURN: usize = 64;
@@ -41,8 +41,7 @@ struct Thread {
     /// It stands in for a command in another sandbox, and ends as that does.
     is_alias: bool,
     awaited: Vec<String>,
-    /// What it last began to run, which is looked at only if it fails.
-    command: Option<Command>,
+    watched: Watched,
 }
 
 impl Tracer {
@@ -56,7 +55,7 @@ impl Tracer {
                 becoming_alias: false,
                 is_alias: false,
                 awaited: Vec::new(),
-                command: None,
+                watched: Watched::default(),
             },
         );
     }
@@ -129,7 +128,9 @@ impl Init {
             Stop::Forked(child) => {
                 let Lineage { under_spawn, step, .. } = thread.lineage;
                 let lineage = Lineage { under_spawn, step, ..Lineage::default() };
+                let watched = thread.watched.for_a_child();
                 self.tracer.add(child, job, lineage);
+                self.tracer.threads.entry(child).and_modify(|child| child.watched = watched);
                 self.jobs.entry(job).and_modify(|job| job.threads += 1);
                 if self.tracer.unclaimed.remove(&child).is_some() {
                     ptrace::resume(child, 0);
@@ -160,7 +161,9 @@ impl Init {
                 exec.job = thread.job;
                 exec.serial = self.tracer.execs;
                 exec.lineage = Some(thread.lineage);
-                thread.command = self.setup.surroundings.as_ref().and_then(|_| Command::of(&exec));
+                if self.setup.surroundings.is_some() {
+                    thread.watched.note(&exec);
+                }
                 match self.send(from_init::Body::Exec(exec)) {
                     Err(error @ ChannelError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
                     other => other?,
@@ -245,11 +248,11 @@ impl Init {
         let is_alias = thread.is_alias;
         let awaited = std::mem::take(&mut thread.awaited);
         let mut out_of_reach = Vec::new();
-        if let Some(command) = thread.command.take()
-            && let Some(surroundings) = &self.setup.surroundings
+        let watched = std::mem::take(&mut thread.watched);
+        if let Some(surroundings) = &self.setup.surroundings
             && !is_alias
         {
-            for (path, text) in self.tracer.explainer.explain(id, &command, ended, surroundings) {
+            for (path, text) in self.tracer.explainer.explain(id, &watched, ended, surroundings) {
                 self.tell(id, &text);
                 out_of_reach.push(path);
             }

@@ -3,34 +3,29 @@
 //! The kernel refuses such a call by itself, so no checkpoint sees it. This runs in init, which sees no more than the
 //! command did. So an explanation is the same whether or not the host has the path.
 
+mod command;
 mod operands;
 mod reach;
 
 use std::collections::HashSet;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use bulkhead_audit_log::{Lack, allow_command};
 use bulkhead_proto::text::{self, as_text};
-use bulkhead_proto::v1::{Exec, OutOfReach, Surroundings};
+use bulkhead_proto::v1::{OutOfReach, Surroundings};
 use rustix::process::{Pid, getpgid};
 
 use crate::client::Ended;
+pub(crate) use command::Watched;
 use operands::{Operand, Use};
 use reach::{Obstacle, Unreached};
 
-/// Of a longer command line, only the words that fit are kept.
-const MAX_COMMAND_BYTES: usize = 64 << 10;
 const MAX_OPERANDS: usize = 64;
 const MAX_EXPLAINED: usize = 3;
 const MAX_REMEMBERED: usize = 1024;
 /// The status of a program that was refused, and so never ran.
 const REFUSED: u8 = 126;
-
-pub(crate) struct Command {
-    program: String,
-    args: Vec<String>,
-    cwd: PathBuf,
-}
 
 #[derive(Default)]
 pub(crate) struct Explainer {
@@ -38,37 +33,12 @@ pub(crate) struct Explainer {
     told: HashSet<(Option<Pid>, PathBuf)>,
 }
 
-impl Command {
-    /// Returns `None` for a command whose errors are thrown away, since that one is only probing.
-    pub fn of(exec: &Exec) -> Option<Self> {
-        let (program, args) = exec.argv.split_first()?;
-        // A process that has ended has no descriptors, so this cannot wait until it has failed.
-        let is_silenced = || {
-            let stderr = std::fs::read_link(format!("/proc/{}/fd/2", exec.pid));
-            stderr.is_ok_and(|file| file == Path::new("/dev/null"))
-        };
-        if args.iter().any(|word| word.contains(&b'/')) && is_silenced() {
-            return None;
-        }
-        let mut bytes = 0;
-        let fitting = args.iter().take_while(|word| {
-            bytes += word.len() + 1;
-            bytes <= MAX_COMMAND_BYTES
-        });
-        Some(Self {
-            program: as_text(text::path(program).file_name()?),
-            args: fitting.map(|word| as_text(text::path(word))).collect(),
-            cwd: text::path(&exec.cwd).into(),
-        })
-    }
-}
-
 impl Explainer {
     /// Returns each path as the log gets it, with the sentence for the agent. `pid` has not been reaped yet.
     pub fn explain(
         &mut self,
         pid: i32,
-        command: &Command,
+        watched: &Watched,
         ended: Ended,
         surroundings: &Surroundings,
     ) -> Vec<(OutOfReach, String)> {
@@ -76,18 +46,22 @@ impl Explainer {
             Ended::Exited(0 | REFUSED) | Ended::Killed(_) => return Vec::new(),
             Ended::Exited(status) => status,
         };
+        let fatal = take_fatal_path(pid);
+        let Some(command) = &watched.command else { return Vec::new() };
         if self.told.len() >= MAX_REMEMBERED {
             self.told.clear();
         }
         let group = getpgid(Pid::from_raw(pid)).ok();
         let home = as_text(text::path(&surroundings.own_home));
+        let operands = match fatal {
+            Some(operand) => vec![operand],
+            None => operands::of(&command.program, &command.args, status, &home),
+        };
         let mut explained = Vec::new();
-        for operand in
-            operands::of(&command.program, &command.args, status, &home).iter().take(MAX_OPERANDS)
-        {
+        for operand in operands.iter().take(MAX_OPERANDS) {
             if explained.len() < MAX_EXPLAINED
                 && let Some(unreached) = reach::find(operand, &command.cwd, surroundings)
-                && self.told.insert((group, unreached.path.clone()))
+                && unreached.path.ancestors().all(|it| !self.told.contains(&(group, it.into())))
             {
                 let logged = OutOfReach {
                     path: text::bytes(&unreached.path),
@@ -95,10 +69,20 @@ impl Explainer {
                     is_read_only: unreached.obstacle == Obstacle::ReadOnly,
                 };
                 explained.push((logged, sentence(operand, &unreached, surroundings)));
+                self.told.insert((group, unreached.path));
             }
         }
         explained
     }
+}
+
+/// Python's prelude leaves the path of the exception that ended a script, as the target of a link.
+fn take_fatal_path(pid: i32) -> Option<Operand> {
+    let link = format!("/dev/shm/.bulkhead-fatal-{pid}");
+    let target = as_text(fs::read_link(&link).ok()?);
+    let _ = fs::remove_file(link);
+    let (verb, path) = target.split_once(':')?;
+    Some(Operand { path: path.into(), used: if verb == "write" { Use::Create } else { Use::Read } })
 }
 
 fn sentence(operand: &Operand, unreached: &Unreached, surroundings: &Surroundings) -> String {

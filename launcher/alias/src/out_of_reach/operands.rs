@@ -1,12 +1,16 @@
 //! Guesses which words of a failed command are paths, and what it wanted of each. No verdict rests on this.
 
-use bulkhead_proto::programs::SHELLS;
+use std::collections::HashSet;
+use std::path::PathBuf;
 
-/// Their failure is an answer, or is that of a child which has been explained already.
+use bulkhead_proto::programs::SHELLS;
+use bulkhead_proto::text::as_text;
+
+/// Their failure is an answer or a child's, or their paths are another machine's.
 #[rustfmt::skip]
 const QUIET: &[&str] = &[
-    "[", "echo", "env", "false", "mountpoint", "nice", "nohup", "printf", "readlink", "test", "time",
-    "timeout", "which", "xargs",
+    "[", "docker", "echo", "env", "false", "kubectl", "mountpoint", "nice", "nohup", "pgrep", "pkill",
+    "printf", "readlink", "ssh", "test", "time", "timeout", "which", "xargs",
 ];
 /// For these, the status 1 is an answer too.
 const COMPARING: &[&str] = &["cmp", "diff", "egrep", "fgrep", "grep", "rg", "ugrep"];
@@ -20,6 +24,7 @@ const OUTPUT_OPTIONS: &[&str] = &["-o", "--out", "--output", "--prefix", "--targ
 const KEYWORDS: &[&str] = &["!", "do", "elif", "else", "exec", "if", "then", "while", "{"];
 /// Agents wrap their commands in `eval`.
 const MAX_EVALS: usize = 2;
+const MAX_FOLDER_BYTES: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Use {
@@ -44,19 +49,16 @@ impl Use {
 
 /// `home` is what `~` means in a script.
 pub(super) fn of(program: &str, args: &[String], status: u8, home: &str) -> Vec<Operand> {
-    if QUIET.contains(&program) || COMPARING.contains(&program) && status == 1 {
+    let compares =
+        COMPARING.contains(&program) || program == "git" && args.iter().any(|it| it == "grep");
+    if QUIET.contains(&program) || compares && status == 1 {
         return Vec::new();
     }
     let mut from_option = args.iter().skip_while(|word| {
         !word.starts_with('-') || word.starts_with("--") || !word.ends_with('c')
     });
-    let script = from_option.find(|word| !word.starts_with('-'));
-    match script {
+    match from_option.find(|word| !word.starts_with('-')) {
         Some(script) if SHELLS.contains(&program) => of_script(script, home, MAX_EVALS),
-        Some(code) if program.starts_with("python") => {
-            let literals = code.split(['"', '\'']).filter(|text| text.starts_with('/'));
-            literals.map(|path| Operand { path: path.into(), used: Use::Unknown }).collect()
-        }
         _ => of_program(program, args),
     }
 }
@@ -65,6 +67,7 @@ fn of_program(program: &str, args: &[String]) -> Vec<Operand> {
     let edits_in_place = program == "sed" && args.iter().any(|word| word.starts_with("-i"));
     let mut operands = Vec::new();
     let mut previous = "";
+    let mut folder = PathBuf::new();
     for (index, word) in args.iter().enumerate() {
         let (option, path) = match word.split_once('=') {
             Some((option, value)) if !option.contains('/') => (option, value),
@@ -82,8 +85,13 @@ fn of_program(program: &str, args: &[String]) -> Vec<Operand> {
         } else {
             Use::Unknown
         };
-        if !path.starts_with('-') {
-            operands.push(Operand { path: path.into(), used });
+        // The target of a link need not exist.
+        let is_a_path = path.contains(['/', '.']) && (program != "ln" || is_destination);
+        if is_a_path && !path.starts_with('-') && !path.contains("://") {
+            operands.push(Operand { path: as_text(folder.join(path)), used });
+        }
+        if option == "-C" {
+            folder.push(path);
         }
         previous = word;
     }
@@ -92,23 +100,31 @@ fn of_program(program: &str, args: &[String]) -> Vec<Operand> {
 
 /// Finds only the paths that the shell itself opens, since each program that it starts is explained on its own.
 fn of_script(script: &str, home: &str, evals_left: usize) -> Vec<Operand> {
-    let expand = |word: &str| {
-        let rest = ["~/", "$HOME/", "${HOME}/"].iter().find_map(|start| word.strip_prefix(start));
-        rest.map_or_else(|| word.into(), |rest| format!("{home}/{rest}"))
+    let expand = |folder: &str, word: &str| {
+        let rest = ["~", "$HOME", "${HOME}"].iter().find_map(|start| word.strip_prefix(start));
+        match rest {
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => format!("{home}{rest}"),
+            _ => as_text(PathBuf::from(folder).join(word)),
+        }
     };
     let mut operands = Vec::new();
-    let mut tested = Vec::new();
+    let mut tested = HashSet::new();
+    let mut folder = String::new();
     for words in simple_commands(script) {
         let words: Vec<_> =
             words.iter().map(String::as_str).skip_while(|word| KEYWORDS.contains(word)).collect();
         let mut found = Vec::new();
         match words.as_slice() {
-            ["[" | "[[" | "test", rest @ ..] => tested.extend(rest.iter().map(|word| expand(word))),
+            ["[" | "[[" | "test", rest @ ..] => {
+                tested.extend(rest.iter().map(|word| expand(&folder, word)))
+            }
             ["eval", inner, ..] if evals_left > 0 => {
                 operands.extend(of_script(inner, home, evals_left - 1));
             }
             ["cd" | "pushd" | "source" | ".", path, ..] => found.push((*path, Use::Read)),
-            [program, ..] if program.contains('/') => found.push((*program, Use::Read)),
+            [program, ..] if program.contains('/') && !program.contains('=') => {
+                found.push((*program, Use::Read))
+            }
             _ => {}
         }
         let mut is_silenced = false;
@@ -125,7 +141,15 @@ fn of_script(script: &str, home: &str, evals_left: usize) -> Vec<Operand> {
             found.extend(path.map(|path| (*path, used)));
         }
         if !is_silenced {
-            operands.extend(found.iter().map(|&(path, used)| Operand { path: expand(path), used }));
+            operands.extend(
+                found.iter().map(|&(path, used)| Operand { path: expand(&folder, path), used }),
+            );
+        }
+        if let ["cd" | "pushd", path, ..] = words.as_slice() {
+            folder = expand(&folder, path);
+        }
+        if folder.len() > MAX_FOLDER_BYTES {
+            break;
         }
     }
     operands.retain(|operand| {
@@ -175,7 +199,8 @@ mod tests {
         assert_eq!(in_script("true\n/a/run < /b"), ["Read /a/run", "Read /b"]);
         assert_eq!(in_script("eval 'true\ncd /a' && pwd >| /b"), ["Read /a", "Create /b"]);
         assert_eq!(in_script("cat > /a <<END\n/b > /c\nEND"), ["Create /a"]);
-        for probe in ["[ -f /a ] && . /a", "cd /a 2>/dev/null", "cd /a/$name"] {
+        assert_eq!(in_script("cd a && ../b"), ["Read a", "Read a/../b"]);
+        for probe in ["[ -f /a ] && . /a", "cd /a 2>/dev/null", "cd /a/$name; ../b", "A=/a make"] {
             assert_eq!(in_script(probe), [""; 0], "{probe}");
         }
     }
@@ -188,7 +213,7 @@ mod tests {
         for _ in 0..5000 {
             let text: String =
                 (0..random.usize(..12)).flat_map(|_| random.choice(pieces)).collect();
-            for program in ["bash", "python3", "cp"] {
+            for program in ["bash", "cp"] {
                 let operands = of(program, &["-c".into(), text.clone()], 1, "/h");
                 assert!(operands.len() <= 2 * text.len() + 1, "{text:?}");
             }

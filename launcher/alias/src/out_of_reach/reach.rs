@@ -91,6 +91,12 @@ pub(super) fn find(
     }
     // A build that has failed has not made its output in /tmp, which is no news.
     let is_in_own_tmp = reached == Path::new("/tmp") && operand.used == Use::Read;
+    // The box's /var/tmp is a link to its /tmp, and the host's is not.
+    let path = if operand.path.starts_with("/var/tmp/") {
+        Path::new("/var").join(path.strip_prefix("/").ok()?)
+    } else {
+        path
+    };
     if is_in_own_tmp { outside(path, Obstacle::OwnTmp) } else { None }
 }
 
