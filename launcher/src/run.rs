@@ -35,8 +35,8 @@ use crate::run_record::record_run;
 use crate::running::{connect, open_box_dir};
 use crate::secrets::Fetcher;
 use crate::slots::Slot;
-use crate::trust::BROWSER_STORE;
 use crate::summary::{Rules, RunLog, Summary, lost_with_tmp};
+use crate::trust::BROWSER_STORE;
 use crate::{Result, git, join, output, periodic, supervisor, wall_time};
 
 const SUPERVISOR_LOST: &str = "the box was killed";

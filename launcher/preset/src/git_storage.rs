@@ -2,7 +2,7 @@
 //!
 //! The files and links that say so may be an agent's. So what is found here is only named or guarded, and never granted.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bulkhead_config::HostEnv;
 
