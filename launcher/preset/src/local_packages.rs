@@ -50,14 +50,14 @@ pub fn local_packages(workspace: &Path) -> Vec<Needed> {
             }
         }
     }
-    for file in
-        LISTS.map(|name| workspace.join(name)).into_iter().chain(editable_installs(workspace))
-    {
+    for file in LISTS.map(|name| workspace.join(name)) {
         for line in read_text(&file).unwrap_or_default().lines() {
-            let words = line.split_whitespace();
-            let words = words.take_while(|word| !word.starts_with('#') && !word.starts_with("//"));
-            words.for_each(|word| add(&file, word));
+            let words = shlex::Shlex::new(line).take_while(|word| !word.starts_with("//"));
+            words.for_each(|word| add(&file, &word));
         }
+    }
+    for file in editable_installs(workspace) {
+        read_text(&file).unwrap_or_default().lines().for_each(|line| add(&file, line));
     }
     named.extend(linked_modules(workspace).map(|link| (link.clone(), link)));
     named

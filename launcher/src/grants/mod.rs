@@ -63,10 +63,15 @@ impl Grants {
         }
     }
 
-    /// What the operator would type for this grant, unless that would be refused. A box that is no project's takes flags.
+    /// What the operator would type for this grant, unless that would be refused.
     pub fn remedy(&self, grant: &Grant, host_env: &HostEnv) -> Option<String> {
-        let typed = command::check(grant, self, host_env).ok()?.typed(host_env);
-        Some(if self.checkout.is_some() { format!("bulkhead allow {typed}") } else { typed })
+        Some(self.as_typed(&command::check(grant, self, host_env).ok()?, host_env))
+    }
+
+    /// The command for a grant, or its flag if the box is no project's.
+    pub fn as_typed(&self, grant: &Grant, host_env: &HostEnv) -> String {
+        let flag = grant.typed(host_env);
+        if self.checkout.is_some() { format!("bulkhead allow {flag}") } else { flag }
     }
 
     /// Like [`Self::read`], during a run. A file that cannot be read grants nothing.

@@ -54,14 +54,17 @@ impl OutOfReach {
         let mut needed = needed.filter(|(_, grant)| !is_granted(grant));
         let line = |(attempt, grant): (&Attempt, Grant)| {
             let fact = if attempt.writes { "could not write" } else { "could not see" };
-            let remedy = match grants.remedy(&grant, host_env) {
-                Some(remedy) => format!("to allow: {remedy}"),
-                None => "no grant can allow that".into(),
+            let path = attempt.on_the_host(host_env);
+            // A new file's folder may be too wide to grant, as the home is.
+            let alone = Grant::Write(path.clone());
+            let remedy = if let Some(remedy) = grants.remedy(&grant, host_env) {
+                format!("to allow: {remedy}")
+            } else if !path.exists() && alone.clone().checked(host_env).is_ok() {
+                format!("to allow: create it, and then {}", grants.as_typed(&alone, host_env))
+            } else {
+                "no grant can allow that".into()
             };
-            format!(
-                "bulkhead: the box {fact} {}; {remedy}",
-                shown(&attempt.on_the_host(host_env), host_env)
-            )
+            format!("bulkhead: the box {fact} {}; {remedy}", shown(&path, host_env))
         };
         let mut lines: Vec<_> = needed.by_ref().take(PATHS_SHOWN).map(line).collect();
         let rest = needed.count();

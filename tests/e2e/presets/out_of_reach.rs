@@ -97,7 +97,7 @@ mod explained {
     #[test]
     fn a_probe_and_an_ordinary_failure_are_not_explained() {
         let test_box = test_box();
-        test_box.write("notes/a.txt", "a");
+        test_box.write("notes/a.txt", "a").outside("git init -q").ok();
         let probes = "/usr/bin/test -e ../notes/a.txt; ls ../notes 2>/dev/null; grep /home/nobody README.md
             sed -n /api/p missing; cat /usr/missing; cat missing; sort missing -o /tmp/sorted; /bin/echo ../notes
             python3 -c 'import subprocess; subprocess.run(\"cat ../notes/a.txt\", shell=True, capture_output=True)'
@@ -137,6 +137,19 @@ mod explained {
         }
         test_box.script(script).ok();
         assert!(test_box.has("shared/b") && test_box.has("out/b"));
+    }
+
+    #[test]
+    fn a_new_file_in_the_home_must_be_made_before_it_is_granted() {
+        let test_box = test_box();
+        let output = run(&test_box, "echo a >../report.md");
+        output
+            .says("Once '~/report.md' exists on the host,")
+            .says("to allow: create it, and then ");
+        assert!(!test_box.has("report.md"));
+        follow(test_box.write("report.md", ""), summary(&output)[0]);
+        run(&test_box, "echo a >../report.md").ok();
+        assert_eq!(test_box.read("report.md"), "a\n");
     }
 
     #[test]

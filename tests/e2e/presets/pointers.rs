@@ -37,8 +37,8 @@ fn a_separate_git_folder_needs_a_grant_and_keeps_its_hooks_guarded() {
     let running = (!is_portable()).then(|| test_box.start_here());
     if let Some(mut agent) = running {
         test_box.here(&["allow", "--write", "../store"]).ok();
-        assert!(agent.ask(attempts).contains("[policy: git_settings]"));
-        agent.finish();
+        agent.ask(attempts);
+        agent.finish().says("[policy: git_settings]");
         assert_guarded();
         test_box.here(&["undo"]).ok();
         test_box.here(&["revoke", "--all"]).ok();

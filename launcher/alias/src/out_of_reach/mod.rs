@@ -102,8 +102,14 @@ fn sentence(operand: &Operand, unreached: &Unreached, surroundings: &Surrounding
     };
     let action = if operand.used.writes() { "fs:write" } else { "fs:read" };
     let command = allow_command(Lack::Permit, action, &shown(grant, surroundings), None);
-    let purpose =
-        if unreached.obstacle == Obstacle::ReadOnly { "To allow it" } else { "If it exists" };
+    let purpose = if unreached.obstacle == Obstacle::ReadOnly {
+        "To allow it"
+    } else if operand.used == Use::Create {
+        // Only what exists can be granted.
+        &format!("Once '{}' exists on the host", shown(grant, surroundings))
+    } else {
+        "If it exists"
+    };
     match command {
         Some(command) if surroundings.is_of_a_project => {
             format!("{fact} {purpose}, the user can run `{command}` outside the box.")
