@@ -10,7 +10,7 @@ fn a_document_that_is_lost_with_tmp_is_named_and_a_tools_scratch_is_not() {
     test_box.script(scratch).never_shows("/tmp is gone").ok();
     let reports = "echo x >/tmp/report.md; echo x >/tmp/out/$'\\e[2J'.csv";
     test_box
-        .script(&format!("{scratch}; {reports}"))
+        .here(&["run", "--", "bash", "-c", &format!("{scratch}; {reports}")])
         .says(r"the box's own /tmp is gone, with /tmp/out/\u{1b}[2J.csv, /tmp/report.md; ")
         .says("bulkhead allow --write")
         .never_shows("\u{1b}")

@@ -145,7 +145,7 @@ fn the_path_that_the_user_came_by_works_and_so_does_a_virtual_environment_made_t
         .outside("ln -s disk ../code")
         .ok();
     coming_by(&test_box, "code/app", r#"python3 -m venv --without-pip "$PWD/.venv""#, false).ok();
-    let script = r#". .venv/bin/activate; "$VIRTUAL_ENV/bin/python3" -c 'import sys; print(sys.prefix)'; cat ~/code/app/README.md"#;
+    let script = r#". .venv/bin/activate; "$VIRTUAL_ENV/bin/python3" -c 'import os, sys; print(os.path.realpath(sys.prefix))'; cat ~/code/app/README.md"#;
     // The embedded shell always knows a folder by its real path, and has its own way to Python.
     let natively = "pwd; python3 -c 'import sys; print(sys.prefix)'";
     let script = if is_portable() { script.into() } else { format!("{script}; {natively}") };
