@@ -98,7 +98,10 @@ pub(crate) fn supervise(
         let out_of_time = matches!(served, Ok(Ending::OutOfTime));
         let failure =
             stop(&enclosure, context, &mut children, served.err().map(|error| error.to_string()));
-        let left_in_tmp = left_in_tmp::find(&context.runtime_dir);
+        // A box that runs in place has a temporary folder of another name.
+        let has_a_tmp = !context.host.backend.is_in_place();
+        let left_in_tmp =
+            if has_a_tmp { left_in_tmp::find(&context.runtime_dir) } else { Vec::new() };
         Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time, left_in_tmp })
     };
     let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };

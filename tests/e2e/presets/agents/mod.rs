@@ -79,6 +79,9 @@ fn work(test_box: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]
         if is_portable() { "  read ~/project/.env" } else { "bulkhead: masked ~/project/.env;" };
     let summary = &output.never_shows("bulkhead: warning").says(told).stderr;
     assert_eq!(summary.matches("why: ").count(), usize::from(is_portable()), "{summary}");
+    // An agent probes many paths and leaves scratch files, and none of that is news.
+    output.never_shows("/tmp is gone");
+    test_box.here(&["log", "--denied"]).never_shows("outside-box").never_shows("read-only").ok();
 
     let requests = Mock::requests(test_box);
     assert!(requests.iter().all(|request| request["auth"].to_string().contains(KEY)));
