@@ -11,7 +11,7 @@ use crate::overlay::PresetOverlay;
 use crate::tool_settings::{Setting, ToolSettings};
 
 /// Each may be a virtual environment in the project, whose Python is installed elsewhere.
-const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
+pub const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
 
 pub(crate) fn add_to_overlay(
     overlay: &mut PresetOverlay,

@@ -63,6 +63,17 @@ impl Grants {
         }
     }
 
+    /// What the operator would type for this grant, unless that would be refused.
+    pub fn remedy(&self, grant: &Grant, host_env: &HostEnv) -> Option<String> {
+        Some(self.as_typed(&command::check(grant, self, host_env).ok()?, host_env))
+    }
+
+    /// The command for a grant, or its flag if the box is no project's.
+    pub fn as_typed(&self, grant: &Grant, host_env: &HostEnv) -> String {
+        let flag = grant.typed(host_env);
+        if self.checkout.is_some() { format!("bulkhead allow {flag}") } else { flag }
+    }
+
     /// Like [`Self::read`], during a run. A file that cannot be read grants nothing.
     pub fn now(&self, host_env: &HostEnv) -> InForce {
         self.read(host_env).or_else(|_| self.of_this_run().read(host_env)).unwrap_or_default()

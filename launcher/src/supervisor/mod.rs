@@ -8,6 +8,7 @@ mod backoff;
 mod children;
 mod finishing;
 mod granting;
+mod left_in_tmp;
 pub(crate) mod prepare_dirs;
 mod process;
 mod process_scan;
@@ -97,7 +98,11 @@ pub(crate) fn supervise(
         let out_of_time = matches!(served, Ok(Ending::OutOfTime));
         let failure =
             stop(&enclosure, context, &mut children, served.err().map(|error| error.to_string()));
-        Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time })
+        // A box that runs in place has a temporary folder of another name.
+        let has_a_tmp = !context.host.backend.is_in_place();
+        let left_in_tmp =
+            if has_a_tmp { left_in_tmp::find(&context.runtime_dir) } else { Vec::new() };
+        Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time, left_in_tmp })
     };
     let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
     let status = supervise().unwrap_or_else(|error| failed(error.to_string()));

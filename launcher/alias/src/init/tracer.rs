@@ -14,6 +14,7 @@ use super::locate::DenialLinks;
 use super::ptrace::{self, Event, Stop};
 use super::{Init, Progress, exec};
 use crate::client::Ended;
+use crate::out_of_reach::{Explainer, Watched};
 
 /// The checkpoint's messages are read after this many events, however busy the sandbox is.
 const EVENTS_PER_TURN: usize = 64;
@@ -27,6 +28,7 @@ pub(super) struct Tracer {
     unclaimed: HashMap<i32, Instant>,
     execs: u64,
     pub denial_links: DenialLinks,
+    explainer: Explainer,
 }
 
 struct Thread {
@@ -39,6 +41,7 @@ struct Thread {
     /// It stands in for a command in another sandbox, and ends as that does.
     is_alias: bool,
     awaited: Vec<String>,
+    watched: Watched,
 }
 
 impl Tracer {
@@ -52,6 +55,7 @@ impl Tracer {
                 becoming_alias: false,
                 is_alias: false,
                 awaited: Vec::new(),
+                watched: Watched::default(),
             },
         );
     }
@@ -124,7 +128,9 @@ impl Init {
             Stop::Forked(child) => {
                 let Lineage { under_spawn, step, .. } = thread.lineage;
                 let lineage = Lineage { under_spawn, step, ..Lineage::default() };
+                let watched = thread.watched.for_a_child();
                 self.tracer.add(child, job, lineage);
+                self.tracer.threads.entry(child).and_modify(|child| child.watched = watched);
                 self.jobs.entry(job).and_modify(|job| job.threads += 1);
                 if self.tracer.unclaimed.remove(&child).is_some() {
                     ptrace::resume(child, 0);
@@ -155,6 +161,9 @@ impl Init {
                 exec.job = thread.job;
                 exec.serial = self.tracer.execs;
                 exec.lineage = Some(thread.lineage);
+                if self.setup.surroundings.is_some() {
+                    thread.watched.note(&exec);
+                }
                 match self.send(from_init::Body::Exec(exec)) {
                     Err(error @ ChannelError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
                     other => other?,
@@ -179,8 +188,11 @@ impl Init {
         let Some(thread) = held else {
             if !ruling.awaited.is_empty() {
                 // The process was killed while it waited. Pid 0 says that init expects no acknowledgement.
-                let ended =
-                    ProcessEnded { pid: 0, awaited: ruling.awaited, status: 128 + libc::SIGKILL };
+                let ended = ProcessEnded {
+                    awaited: ruling.awaited,
+                    status: 128 + libc::SIGKILL,
+                    ..ProcessEnded::default()
+                };
                 let _ = self.send(from_init::Body::Ended(ended));
             }
             return;
@@ -235,8 +247,19 @@ impl Init {
         let job = thread.job;
         let is_alias = thread.is_alias;
         let awaited = std::mem::take(&mut thread.awaited);
-        if !awaited.is_empty() {
-            self.record(ProcessEnded { pid: id, awaited, status: ended.status().into() })?;
+        let mut out_of_reach = Vec::new();
+        let watched = std::mem::take(&mut thread.watched);
+        if let Some(surroundings) = &self.setup.surroundings
+            && !is_alias
+        {
+            for (path, text) in self.tracer.explainer.explain(id, &watched, ended, surroundings) {
+                self.tell(id, &text);
+                out_of_reach.push(path);
+            }
+        }
+        if !awaited.is_empty() || !out_of_reach.is_empty() {
+            let status = ended.status().into();
+            self.record(ProcessEnded { pid: id, awaited, status, out_of_reach })?;
         }
         if let Some(reason) = self.limit_notices.explain_end(ended)
             && !is_alias
