@@ -25,3 +25,13 @@ pub const SPEC: ServiceSpec = ServiceSpec {
     mounts: &[Mount::Socket(shell::NOTICE_SOCKET)],
     ..ServiceSpec::MINIMAL
 };
+
+/// Makes a call on the view for each edit outside the box, so that the kernel tells the watchers inside it. It is the
+/// files checkpoint's program, and is also given the view, where that checkpoint lets it read and change nothing.
+pub const EVENTS: ServiceSpec = ServiceSpec {
+    name: "events",
+    program: SPEC.program,
+    privileges: Privileges::with(&[Syscalls::StoreFiles, Syscalls::ServeFiles]),
+    starts_on_demand: true,
+    ..ServiceSpec::MINIMAL
+};

@@ -1,7 +1,7 @@
 //! Finds the sandbox that a calling thread belongs to, by following its parents to an init.
 //!
-//! Reads only `status` and an init's `cmdline`. Other files in `/proc` take locks that a process can
-//! hold while it waits for this service.
+//! Reads only `status`, and the `cmdline` of the supervisor's children. Other files in `/proc` take locks that a process
+//! can hold while it waits for this service.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,7 +15,7 @@ use bulkhead_checkpoint::procfs::ProcFile;
 use bulkhead_checkpoint::proto::notice;
 use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
 
-use crate::lock;
+use crate::{events, lock};
 
 /// The supervisor builds the sandboxes, and so is the parent of every init.
 const SUPERVISOR_PID: u32 = 1;
@@ -27,6 +27,8 @@ const SWEEP_INTERVAL: u64 = 256;
 pub(crate) enum Requester {
     /// The launcher, mounting part of the view into a new sandbox.
     Builder,
+    /// The events service, replaying an outside edit.
+    Events,
     Workload(Arc<Thread>),
     Unknown,
 }
@@ -104,12 +106,19 @@ impl Callers {
         let number = self.seen.fetch_add(1, Ordering::Relaxed);
         let mut inner_process = status.inner_id;
         let (origin, process) = if status.leader != id {
-            let Requester::Workload(leader) = self.identify(status.leader) else { return None };
+            let leader = match self.identify(status.leader) {
+                Requester::Workload(leader) => leader,
+                Requester::Events => return Some(Requester::Events),
+                Requester::Builder | Requester::Unknown => return None,
+            };
             inner_process = leader.inner_id;
             (leader.origin.clone(), leader.process)
         } else if let Some(origin) = &self.fixed_origin {
             (origin.clone(), number)
         } else if status.parent == SUPERVISOR_PID {
+            if is_the_events_service(&folder) {
+                return Some(Requester::Events);
+            }
             // A builder is not remembered: it is about to become an init.
             let Some(origin) = init_origin(&folder) else { return Some(Requester::Builder) };
             (origin, number)
@@ -231,6 +240,12 @@ fn init_origin(folder: &OwnedFd) -> Option<Origin> {
         }
         _ => None,
     }
+}
+
+/// Only the supervisor chooses the arguments of its own children.
+fn is_the_events_service(folder: &OwnedFd) -> bool {
+    let command_line = read(folder, "cmdline").unwrap_or_default();
+    command_line.strip_suffix(b"\0") == Some(events::SERVICE_NAME.as_bytes())
 }
 
 fn folder_of(id: u32) -> Option<OwnedFd> {

@@ -108,6 +108,59 @@ impl Enforcer {
             .unwrap_or(Errno::ACCESS.into())
     }
 
+    /// Returns the paths that each caller who could watch their folders may list and look up. It asks for leases and uses
+    /// none, so nothing is logged. A path gets no lease if a history rule or a person would have to be asked.
+    #[cfg(target_os = "linux")]
+    pub fn visible_to_all<'a>(
+        &self,
+        paths: impl IntoIterator<Item = &'a Path>,
+        roots: &[PathBuf],
+    ) -> BTreeSet<PathBuf> {
+        let mut visible = BTreeSet::new();
+        let mut questions = Vec::new();
+        for path in paths {
+            visible.insert(path.to_path_buf());
+            let folder = path.parent().filter(|_| !roots.iter().any(|root| root == path));
+            // A `@mask` rule hides only the content.
+            let look_up =
+                Access { is_known: true, ..Access::new(FileOperation::ReadMetadata, path) };
+            let list = folder.map(|folder| Access::new(FileOperation::Enumerate, folder));
+            let accesses = list.into_iter().chain([look_up]);
+            for access in accesses.flat_map(|access| self.case_folding.with_variants(access)) {
+                for caller in self.static_acl.callers_with(folder.unwrap_or(path)) {
+                    // A case variant needs no permit, and so gets no lease unless it is asked for as a plain path.
+                    let ask = self.build_ask(
+                        caller,
+                        Access { is_case_variant: false, ..access.clone() },
+                        true,
+                    );
+                    questions.extend(ask.map(|(ask, _)| (path, ask)));
+                }
+            }
+        }
+        for batch in questions.chunks(BATCH) {
+            let granted = self.foresee(batch.iter().map(|(_, ask)| ask.clone()).collect());
+            for (index, (path, ask)) in batch.iter().enumerate() {
+                if ask.floor.is_some() || granted.get(index) != Some(&true) {
+                    visible.remove(*path);
+                }
+            }
+        }
+        visible
+    }
+
+    /// Whether each ask would get a lease. It waits for a decider that is starting, and else gives no answers.
+    #[cfg(target_os = "linux")]
+    fn foresee(&self, asks: Vec<Ask>) -> Vec<bool> {
+        for _ in 0..250 {
+            match self.bus.request_leases(asks.clone()) {
+                Some((_, granted)) => return granted,
+                None => std::thread::sleep(std::time::Duration::from_millis(20)),
+            }
+        }
+        Vec::new()
+    }
+
     /// Fails at the first denial. Each access comes with its real path, of which it may be a case variant.
     fn decide(
         &self,

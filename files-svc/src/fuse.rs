@@ -12,7 +12,7 @@ use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::Notices;
 use bulkhead_checkpoint::proto::notice;
 use fuser::*;
-use rustix::fs::{Access, FallocateFlags as Allocation, FileType as Kind};
+use rustix::fs::{Access, FallocateFlags as Allocation};
 
 use crate::callers::{Callers, Requester, Thread};
 use crate::connection;
@@ -22,7 +22,7 @@ use crate::lock;
 use crate::lock_queue::{LockQueue, LockRequest};
 use crate::lock_table::{Lock, LockKind, Range};
 use crate::reader_pool::ReaderPool;
-use crate::view::{Attributes, Changes, Opened, View};
+use crate::view::{Attributes, Changes, Opened, PRETENDED_HANDLE, View, file_type};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 
@@ -58,7 +58,18 @@ impl Server {
 
     /// Runs a call for a workload, and refuses anyone else.
     fn serve<T>(&self, request: &Request, call: impl FnOnce(&Thread) -> Result<T>) -> Result<T> {
+        self.serve_or_pretend(request, call, || Err(rustix::io::Errno::ACCESS.into()))
+    }
+
+    /// Like `serve`, but `pretend` answers the events service.
+    fn serve_or_pretend<T>(
+        &self,
+        request: &Request,
+        call: impl FnOnce(&Thread) -> Result<T>,
+        pretend: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         match self.callers.identify(request.pid()) {
+            Requester::Events => pretend(),
             Requester::Workload(thread) => {
                 let result = call(&thread).inspect_err(|failure| self.explain(&thread, failure));
                 self.follow_up();
@@ -75,6 +86,15 @@ impl Server {
         call: impl FnOnce(&Thread) -> Result<T>,
     ) -> Result<T> {
         refuse_repeat(request).and_then(|()| self.serve(request, call))
+    }
+
+    fn serve_once_or_pretend<T>(
+        &self,
+        request: &Request,
+        call: impl FnOnce(&Thread) -> Result<T>,
+        pretend: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        refuse_repeat(request).and_then(|()| self.serve_or_pretend(request, call, pretend))
     }
 
     /// Called with no lock held, because printing may itself write to the view.
@@ -152,18 +172,6 @@ fn send_attributes(reply: ReplyAttr, result: Result<Attributes>) {
     answer!(reply, result, |found| reply.attr(&found.attr_time, &found.attr));
 }
 
-fn file_type(kind: Kind) -> FileType {
-    match kind {
-        Kind::Directory => FileType::Directory,
-        Kind::Symlink => FileType::Symlink,
-        Kind::Fifo => FileType::NamedPipe,
-        Kind::Socket => FileType::Socket,
-        Kind::CharacterDevice => FileType::CharDevice,
-        Kind::BlockDevice => FileType::BlockDevice,
-        Kind::RegularFile | Kind::Unknown => FileType::RegularFile,
-    }
-}
-
 #[rustfmt::skip]
 impl Filesystem for Server {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
@@ -184,6 +192,7 @@ impl Filesystem for Server {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _guard = self.readers.begin();
         send_entry(reply, match self.callers.identify(request.pid()) {
+            Requester::Events => self.view.pretend_look_up(parent.0, name),
             Requester::Builder => self.view.look_up(None, parent.0, name),
             Requester::Workload(thread) => (self.view.look_up(Some(&thread), parent.0, name))
                 .inspect_err(|failure| self.explain(&thread, failure)),
@@ -212,7 +221,8 @@ impl Filesystem for Server {
     ) {
         let _guard = self.readers.begin();
         let changes = Changes { mode, uid, gid, size, accessed, modified, handle: handle.map(|open| open.0) };
-        send_attributes(reply, self.serve(request, |thread| self.view.change(thread, node.0, &changes)));
+        let change = |thread: &Thread| self.view.change(thread, node.0, &changes);
+        send_attributes(reply, self.serve_or_pretend(request, change, || self.view.pretend_change(node.0)));
     }
 
     fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
@@ -241,12 +251,14 @@ impl Filesystem for Server {
         reply: ReplyEntry,
     ) {
         let _guard = self.readers.begin();
-        send_entry(reply, self.serve_once(request, |thread| self.view.make_special(thread, (parent.0, name), mode)));
+        let make = |thread: &Thread| self.view.make_special(thread, (parent.0, name), mode);
+        send_entry(reply, self.serve_once_or_pretend(request, make, || self.view.pretend_create(parent.0, name)));
     }
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
         let _guard = self.readers.begin();
-        send_entry(reply, self.serve_once(request, |thread| self.view.make_folder(thread, (parent.0, name), mode)));
+        let make = |thread: &Thread| self.view.make_folder(thread, (parent.0, name), mode);
+        send_entry(reply, self.serve_once_or_pretend(request, make, || self.view.pretend_create(parent.0, name)));
     }
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
@@ -261,13 +273,15 @@ impl Filesystem for Server {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _guard = self.readers.begin();
-        let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), false));
+        let remove = |thread: &Thread| self.view.remove(thread, (parent.0, name), false);
+        let result = self.serve_once_or_pretend(request, remove, || self.view.pretend_remove(parent.0, name));
         answer!(reply, result, |()| reply.ok());
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _guard = self.readers.begin();
-        let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), true));
+        let remove = |thread: &Thread| self.view.remove(thread, (parent.0, name), true);
+        let result = self.serve_once_or_pretend(request, remove, || self.view.pretend_remove(parent.0, name));
         answer!(reply, result, |()| reply.ok());
     }
 
@@ -282,12 +296,16 @@ impl Filesystem for Server {
             return reply.error(Errno::ENOENT);
         }
         let rename = |thread: &Thread| self.view.rename(thread, (parent.0, name), (new_parent.0, new_name), flags);
-        answer!(reply, self.serve_once(request, rename), |()| reply.ok());
+        let pretend = || self.view.pretend_rename((parent.0, name), (new_parent.0, new_name));
+        answer!(reply, self.serve_once_or_pretend(request, rename, pretend), |()| reply.ok());
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let _guard = self.readers.begin();
-        let result = self.serve(request, |thread| self.view.open(thread, node.0, flags.0));
+        // `Call::Touch` gives the kernel the new time, after which it would not drop the old pages by itself.
+        let keep_cache = flags.0 & libc::O_ACCMODE != libc::O_RDONLY;
+        let pretend = || self.view.pretend().map(|()| Opened { handle: PRETENDED_HANDLE, keep_cache, needs_flush: false });
+        let result = self.serve_or_pretend(request, |thread| self.view.open(thread, node.0, flags.0), pretend);
         answer!(reply, result, |Opened { handle, keep_cache, needs_flush }| {
             let mut flags = FopenFlags::empty();
             flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
@@ -338,6 +356,9 @@ impl Filesystem for Server {
         reply: ReplyEmpty,
     ) {
         let _guard = self.readers.begin();
+        if handle.0 == PRETENDED_HANDLE {
+            return reply.ok();
+        }
         let mode = Allocation::from_bits_retain(mode as _);
         let allocate = |handle: &Handle| handle.change(|file| rustix::fs::fallocate(file, mode, offset, length));
         let edit = match mode - Allocation::KEEP_SIZE {
@@ -346,6 +367,12 @@ impl Filesystem for Server {
             _ => Edit::Whole,
         };
         answer!(reply, self.edit(request, handle, edit, allocate), |()| reply.ok());
+    }
+
+    fn removexattr(&self, request: &Request, _: INodeNo, _: &OsStr, reply: ReplyEmpty) {
+        let _guard = self.readers.begin();
+        let refuse = |_: &Thread| Err(rustix::io::Errno::OPNOTSUPP.into());
+        answer!(reply, self.serve_or_pretend(request, refuse, || self.view.pretend()), |()| reply.ok());
     }
 
     fn flock(

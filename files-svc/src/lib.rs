@@ -7,6 +7,7 @@
 //! permissions that it needs. `enforcer` checks each against `static_acl` (hard denies and direct grants) and then asks
 //! the decider. Only then does `disk` change or read the file. The view first saves what a change would destroy.
 //! Where a `@mask` or `@review` rule applies, the view works on one of `substitutes` in place of the host's file.
+//! `watcher` sees edits that are made outside the box, and `events` passes them on to watchers inside it.
 //!
 //! The process may be killed at any moment. Its successor restores the view from `journal` and `fd_store`.
 
@@ -18,7 +19,11 @@ mod case_folding;
 #[cfg(target_os = "linux")]
 mod connection;
 mod disk;
+#[cfg(target_os = "linux")]
+mod edits;
 mod enforcer;
+#[cfg(target_os = "linux")]
+mod events;
 mod failure;
 #[cfg(target_os = "linux")]
 mod fd_store;
@@ -40,6 +45,8 @@ mod mounted;
 mod newly_created;
 #[cfg(target_os = "linux")]
 mod nodes;
+#[cfg(target_os = "linux")]
+mod own_changes;
 #[cfg(target_os = "linux")]
 mod pinned_file;
 #[cfg(target_os = "linux")]
@@ -65,6 +72,10 @@ use bulkhead_checkpoint::service::{Launch, ServiceError};
 
 /// Serves until the launcher closes the control channel.
 pub fn serve(launch: Launch) -> Result<(), ServiceError> {
+    #[cfg(target_os = "linux")]
+    if let Some(setup::Service::Events(setup)) = launch.setup.service.clone() {
+        return events::service::serve(launch, setup.view.as_ref());
+    }
     let Some(setup::Service::Files(setup)) = launch.setup.service else {
         return Err("the files checkpoint was given another service's set-up".into());
     };

@@ -8,6 +8,7 @@ use bulkhead_checkpoint::service::{self, ServiceError};
 use bulkhead_checkpoint::{Channel, Client, Notices};
 use fuser::Config;
 
+use crate::events::EventsClient;
 use crate::reader_pool::ReaderPool;
 use crate::substitutes::Substitutes;
 use crate::{connection, fd_store, fuse, view};
@@ -22,6 +23,9 @@ pub(crate) fn start(
     mut descriptors: Vec<OwnedFd>,
     control: Arc<Channel>,
 ) -> Result<Arc<view::View>, ServiceError> {
+    // A box's own files checkpoint gets this socket, right after the device.
+    let has_events = setup.top.is_none() && descriptors.len() > 1;
+    let events = has_events.then(|| EventsClient::new(descriptors.remove(1))).transpose()?;
     let substitutes = setup.substitutes.clone().map(|setup| {
         let reviewer = (descriptors.len() > 1).then(|| descriptors.remove(1));
         let reviewer = reviewer.ok_or("the files checkpoint needs a reviewer")?;
@@ -45,6 +49,7 @@ pub(crate) fn start(
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
     let session = connection::open(server, device, config, &*view)?;
+    events.map(|client| view.keep_replaying(client)).transpose()?;
     view.follow_outside_edits(session.notifier())?;
     view.keep_saving()?;
     view.keep_reviewing()?;

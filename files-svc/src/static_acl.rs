@@ -24,6 +24,16 @@ pub(crate) struct StaticAcl {
 }
 
 impl StaticAcl {
+    /// The callers whose sandboxes may have the path in the view.
+    #[cfg(target_os = "linux")]
+    pub fn callers_with<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a str> {
+        let has_it = |caller: &&Caller| {
+            lies_in(path, &caller.governed)
+                || caller.grants.iter().any(|grant| is_within(bytes(path), &grant.path))
+        };
+        self.callers.iter().filter(has_it).map(|caller| caller.name.as_str())
+    }
+
     pub fn check(&self, caller: &str, path: &Path, operation: Operation) -> AclResult {
         let Some(caller) = self.callers.iter().find(|known| known.name == caller) else {
             return refused("is asked for by a caller that has no view", false);

@@ -1,9 +1,9 @@
 //! Watches for edits made outside the view, in the folders that the kernel knows.
 //!
-//! It only shortens the time for which the kernel keeps old attributes. If a folder cannot be
-//! watched, or events are lost, those still expire, and an open always checks the real file.
+//! If a folder cannot be watched, or events are lost, watchers in the box miss the edit. The kernel's old attributes
+//! still expire, and an open always checks the real file.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -12,14 +12,21 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
 
+use crate::edits::{Edit, Edits, Place};
 use crate::lock;
 
 /// The host's allowance of watches is shared with the operator's editor.
-const MAX_WATCHES: usize = 8192;
+const MAX_WATCHES: usize = 16_384;
+/// Folders below these get no watch once half are taken. They would otherwise leave none for the sources.
+const BULKY_FOLDERS: [&str; 4] = [".git", "node_modules", "site-packages", "target"];
 /// The view's own writes raise events too, several for each file. After one batch, the next is collected for this long.
 const BATCH_DELAY: Duration = Duration::from_millis(5);
+/// It is more than the kernel queues by default, and keeps a flood from putting a round off for ever.
+const MAX_EVENTS_IN_A_ROUND: usize = 65_536;
 
 pub(crate) struct Watcher {
     /// Absent when the operator has no inotify instance left.
@@ -35,8 +42,8 @@ struct Watches {
 
 impl Watcher {
     pub fn new() -> Self {
-        let inotify = inotify::init(CreateFlags::CLOEXEC)
-            .inspect_err(|error| tracing::warn!(%error, "outside edits will be noticed late"));
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
+            .inspect_err(|error| tracing::warn!(%error, "outside edits will be noticed late, and raise no events"));
         Self { inotify: inotify.ok(), watches: Mutex::default() }
     }
 
@@ -46,10 +53,12 @@ impl Watcher {
             | WatchFlags::CREATE
             | WatchFlags::DELETE
             | WatchFlags::MOVE
+            | WatchFlags::EXCL_UNLINK
             | WatchFlags::DONT_FOLLOW;
+        let is_bulky = path.iter().any(|name| BULKY_FOLDERS.iter().any(|bulky| name == *bulky));
         let mut watches = lock(&self.watches);
         if let Some(inotify) = &self.inotify
-            && watches.node_of.len() < MAX_WATCHES
+            && watches.node_of.len() < if is_bulky { MAX_WATCHES / 2 } else { MAX_WATCHES }
             && let Ok(watch) = inotify::add_watch(inotify, path, flags)
         {
             // A folder that was renamed from outside has one watch and, for a while, two nodes.
@@ -69,28 +78,45 @@ impl Watcher {
         }
     }
 
-    /// Calls `changed` with a watched node and, if the change is to something in it, that name.
-    pub fn run(&self, changed: impl Fn(u64, Option<OsString>)) {
+    pub fn is_watching(&self, node: u64) -> bool {
+        lock(&self.watches).watch_of.contains_key(&node)
+    }
+
+    /// Reads the events in rounds. Each begins with `begin`, and gives `changed` at least all events from before that.
+    pub fn run(&self, begin: impl Fn(), changed: impl Fn(Vec<(Place, Edit)>)) {
         let Some(inotify) = &self.inotify else { return };
         let mut buffer = vec![MaybeUninit::uninit(); 64 << 10];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
-        let mut batch = BTreeSet::new();
+        let mut edits = Edits::default();
         loop {
-            let event = match reader.next() {
-                Ok(event) => event,
-                Err(rustix::io::Errno::INTR) => continue,
-                Err(error) => {
-                    bulkhead_checkpoint::service::fail(format!("the watch for edits: {error}"))
+            // An interruption only makes an empty round.
+            let _ = poll(&mut [PollFd::new(inotify, PollFlags::IN)], None);
+            begin();
+            for _ in 0..MAX_EVENTS_IN_A_ROUND {
+                match reader.next() {
+                    Ok(event) => self.note(&event, &mut edits),
+                    Err(Errno::AGAIN) => break,
+                    Err(Errno::INTR) => {}
+                    Err(error) => {
+                        bulkhead_checkpoint::service::fail(format!("the watch for edits: {error}"))
+                    }
                 }
-            };
-            if let Some(node) = lock(&self.watches).node_of.get(&event.wd()) {
-                let name = event.file_name().map(|name| OsString::from_vec(name.to_bytes().into()));
-                batch.extend([(*node, name), (*node, None)]);
             }
-            if reader.is_buffer_empty() {
-                std::mem::take(&mut batch).into_iter().for_each(|(node, name)| changed(node, name));
-                std::thread::sleep(BATCH_DELAY);
+            changed(edits.take());
+            std::thread::sleep(BATCH_DELAY);
+        }
+    }
+
+    fn note(&self, event: &inotify::Event<'_>, edits: &mut Edits) {
+        let mut watches = lock(&self.watches);
+        let Some(&node) = watches.node_of.get(&event.wd()) else { return };
+        if event.events().contains(ReadFlags::IGNORED) {
+            watches.node_of.remove(&event.wd());
+            if watches.watch_of.get(&node) == Some(&event.wd()) {
+                watches.watch_of.remove(&node);
             }
         }
+        let name = event.file_name().map(|name| OsString::from_vec(name.to_bytes().into()));
+        edits.add_event((node, name.unwrap_or_default()), event.events(), event.cookie());
     }
 }

@@ -1,6 +1,8 @@
 //! The governed view behaves as a filesystem should, whoever else uses the files.
 
 mod databases;
+#[cfg(target_os = "linux")]
+mod events;
 mod locks;
 
 use std::fs;

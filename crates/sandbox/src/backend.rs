@@ -9,7 +9,9 @@ use rustix::process::Pid;
 use crate::SandboxError;
 
 /// The name in the runtime directory under which the view is mounted.
-pub const VIEW: &str = "view";
+pub const VIEW: &str = "view/top";
+/// It holds only the view. A sandbox can be given it without waiting for the view's server.
+pub const VIEW_FOLDER: &str = "view";
 
 /// What enforces a box's sandboxes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -17,7 +17,7 @@ pub mod seatbelt;
 mod signals;
 pub mod sys;
 
-pub use backend::{Backend, LandlockAbi, Listeners, Ports, Side, VIEW, tmp_in};
+pub use backend::{Backend, LandlockAbi, Listeners, Ports, Side, VIEW, VIEW_FOLDER, tmp_in};
 pub use description::{Access, Mount, Network, Sandbox, SandboxKind, links_along};
 pub use enclosure::Enclosure;
 pub use error::SandboxError;

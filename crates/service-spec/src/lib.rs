@@ -151,6 +151,8 @@ impl Listener {
 impl Service {
     /// Not among `ALL`, since it has no program of its own.
     pub const PUBLISH: Self = Self(&egress::PUBLISH);
+    /// Not among `ALL`, for the same reason.
+    pub const EVENTS: Self = Self(&files::EVENTS);
 
     /// Each checkpoint, with what it may ask.
     pub fn checkpoints() -> impl Iterator<Item = (Self, &'static Checkpoint)> {

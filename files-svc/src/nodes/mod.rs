@@ -56,6 +56,8 @@ pub(crate) struct Node {
     /// The denial of its last lookup. It then has a name but no attributes.
     pub lookup_denial: Option<Arc<str>>,
     pub handles: Vec<Arc<Handle>>,
+    /// It may be some process's current folder.
+    pub was_entered: bool,
     /// Holds a deleted pipe or current folder, which can be in use without any open that this service has seen.
     pub deleted_file: Option<Arc<File>>,
 }
@@ -104,6 +106,7 @@ impl Node {
             had_other_names: false,
             lookup_denial: None,
             handles: Vec::new(),
+            was_entered: false,
             deleted_file: None,
         })
     }
@@ -147,24 +150,35 @@ impl Nodes {
 
     /// Counts one lookup of what is now at `path`. Also says whether the node is new.
     pub fn enter(&mut self, path: &Path, identity: Identity) -> (u64, bool) {
-        if let Some((id, node)) = self.at(path).filter(|(_, node)| node.identity == identity) {
-            node.lookups += 1;
-            let lookups = node.lookups;
-            self.journal.note(Record::Lookups { id, lookups });
+        if let Some((id, _)) = self.at(path).filter(|(_, node)| node.identity == identity) {
+            self.count_lookup(id);
             return (id, false);
         }
         self.unname(path);
         let mut id = self.inode_number(identity.device, identity.inode);
         while id <= TOP || self.by_id.contains_key(&id) {
-            id = FIRST_SPARE_ID + self.spare_ids;
-            self.spare_ids += 1;
-            self.journal.note(self.counters());
+            id = self.take_spare_id();
         }
         let node = Node::new(path.into(), identity, 1);
         self.by_path.insert(Key(Arc::clone(&node.path)), id);
         self.by_id.insert(id, node);
         self.journal.note(Record::Node { id, identity, lookups: 1, path });
         (id, true)
+    }
+
+    /// `None` if the node is unknown.
+    pub fn count_lookup(&mut self, id: u64) -> Option<()> {
+        let node = self.by_id.get_mut(&id)?;
+        node.lookups += 1;
+        self.journal.note(Record::Lookups { id, lookups: node.lookups });
+        Some(())
+    }
+
+    pub fn take_spare_id(&mut self) -> u64 {
+        let id = FIRST_SPARE_ID + self.spare_ids;
+        self.spare_ids += 1;
+        self.journal.note(self.counters());
+        id
     }
 
     /// Makes a real folder the view's top. It is not saved, as such a view ends with its process.

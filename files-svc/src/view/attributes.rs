@@ -11,7 +11,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
-use rustix::fs::{Access as AccessMode, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
+use rustix::fs::{
+    Access as AccessMode, AtFlags, CWD, FileType as Kind, OFlags, StatVfs, Timespec, Timestamps,
+};
 use rustix::io::Errno;
 
 use super::View;
@@ -21,10 +23,10 @@ use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{Identity, safe_mode};
 use crate::failure::{Failure, Result};
-use crate::lock;
 use crate::newly_created::NewlyCreated;
 use crate::nodes::{Nodes, TOP};
 use crate::pinned_file::PinnedFile;
+use crate::{edits, lock};
 
 /// How long the kernel may answer from a lookup, for every caller, without a new decision.
 const CACHE_TIME: Duration = Duration::from_secs(1);
@@ -80,7 +82,16 @@ impl View {
                 Err(failure) => return Err(failure),
             }
         }
-        self.enter(&path, &found.path, &found.pinned.metadata, lookup_denial)
+        let earlier = lock(&self.nodes).at(&path).map(|(id, node)| (id, node.identity));
+        let attributes = self.enter(&path, &found.path, &found.pinned.metadata, lookup_denial)?;
+        if let Some(((id, identity), replay)) = earlier.zip(self.replay.get())
+            && identity != found.pinned.identity()
+            && identity.format != libc::S_IFDIR
+        {
+            let edit = edits::Edit { replaced: Some(id), ..Default::default() };
+            replay.add([((parent, name.into()), edit)]);
+        }
+        Ok(attributes)
     }
 
     /// Counts a lookup, which the caller must pass on to the kernel.
@@ -242,7 +253,7 @@ impl View {
                         change(pinned)
                     })
                 } else {
-                    change(pinned)
+                    self.as_own_change(&[path], Some(&pinned.file), || change(pinned))
                 }
             },
         )?;
@@ -260,6 +271,9 @@ impl View {
         }
         rustix::fs::access(pinned.handle_path(), mode)?;
         let folder = pinned.metadata.is_dir();
+        if let Some(node) = lock(&self.nodes).get(id) {
+            node.was_entered |= folder && mode.contains(AccessMode::EXEC_OK);
+        }
         let operation = if folder { Operation::ChangeDir } else { Operation::Exec };
         let access = mode
             .contains(AccessMode::EXEC_OK)
@@ -298,7 +312,7 @@ impl View {
     }
 
     /// Attributes that say nothing about a file but its kind.
-    fn blank(&self, kind: FileType) -> FileAttr {
+    pub(super) fn blank(&self, kind: FileType) -> FileAttr {
         FileAttr {
             ino: INodeNo(TOP),
             size: 0,
@@ -317,6 +331,18 @@ impl View {
             blksize: 4096,
             flags: 0,
         }
+    }
+}
+
+pub(crate) fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Fifo => FileType::NamedPipe,
+        Kind::Socket => FileType::Socket,
+        Kind::CharacterDevice => FileType::CharDevice,
+        Kind::BlockDevice => FileType::BlockDevice,
+        Kind::RegularFile | Kind::Unknown => FileType::RegularFile,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Keeps what the kernel has cached in step with files that are changed outside the view.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -11,8 +12,10 @@ use fuser::{INodeNo, Notifier};
 use rustix::io::Errno;
 
 use super::View;
+use super::replaying::Replay;
 use crate::callers::Thread;
 use crate::disk::Identity;
+use crate::edits::Place;
 use crate::failure::Result;
 use crate::lock;
 use crate::nodes::Node;
@@ -23,9 +26,17 @@ impl View {
         self.notifier.get_or_init(|| notifier);
         let view = Arc::clone(self);
         let thread = std::thread::Builder::new().name("watcher".into());
+        self.watch_known_nodes();
         let follow = move || {
-            view.watch_known_nodes();
-            view.watcher.run(|node, name| view.check_outside_edit(node, name));
+            let begin = || view.replay.get().into_iter().for_each(Replay::begin_round);
+            view.watcher.run(begin, |edits| {
+                let places = edits.iter().map(|(place, _)| place);
+                let folders = places.clone().map(|(watched, _)| (*watched, OsString::new()));
+                for place in places.cloned().chain(folders).collect::<BTreeSet<_>>() {
+                    view.check_outside_edit(&place);
+                }
+                view.replay_later(edits);
+            });
         };
         thread.spawn(follow).map(drop)
     }
@@ -129,18 +140,12 @@ impl View {
     }
 
     /// Compares a watched node, or a name in it, with the disk, and expires what has changed.
-    fn check_outside_edit(&self, watched: u64, name: Option<OsString>) {
+    fn check_outside_edit(&self, place: &Place) {
         let paths = self.hold_paths();
-        let known = {
-            let mut nodes = lock(&self.nodes);
-            let Some(folder) = nodes.get(watched).filter(|node| node.named) else { return };
-            let path = name
-                .as_ref()
-                .map_or_else(|| folder.path.to_path_buf(), |name| folder.path.join(name));
-            nodes.at(&path).map(|(id, node)| (id, node.identity)).zip(Some(path))
-        };
+        let Some(path) = self.path_of(place) else { return };
+        let known = lock(&self.nodes).at(&path).map(|(id, node)| (id, node.identity));
         // The kernel keeps nothing about a name that it found absent.
-        let Some(((id, identity), path)) = known else { return };
+        let Some((id, identity)) = known else { return };
         let pinned = PinnedFile::at(&path).ok().filter(|pinned| pinned.identity() == identity);
         drop(paths);
         let mode = pinned.as_ref().map_or(0, |pinned| pinned.metadata.mode());

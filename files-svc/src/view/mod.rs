@@ -12,8 +12,10 @@ mod listing;
 mod locking;
 mod moving;
 mod names;
+mod pretending;
 mod recovery;
 mod rename;
+mod replaying;
 mod review;
 mod saving;
 
@@ -29,8 +31,9 @@ use bulkhead_checkpoint::{Client, text};
 use fuser::Notifier;
 use rustix::io::Errno;
 
-pub(crate) use attributes::{Attributes, Changes};
+pub(crate) use attributes::{Attributes, Changes, file_type};
 pub(crate) use content::Opened;
+pub(crate) use pretending::PRETENDED_HANDLE;
 
 use self::diverting::Located;
 use crate::case_folding::CaseFolding;
@@ -67,6 +70,8 @@ pub(crate) struct View {
     substitutes: Option<Substitutes>,
     follow_ups: review::FollowUps,
     watcher: Watcher,
+    /// Unset in standalone mode, which has no events service.
+    replay: OnceLock<replaying::Replay>,
     notifier: OnceLock<Notifier>,
     /// Only these ids exist in the box, and the kernel refuses to change a file that has others.
     owner: (u32, u32),
@@ -113,6 +118,7 @@ impl View {
             substitutes,
             follow_ups: review::FollowUps::default(),
             watcher: Watcher::new(),
+            replay: OnceLock::new(),
             notifier: OnceLock::new(),
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             roots,

@@ -233,7 +233,12 @@ impl View {
         let caller = substitute.author.caller.clone();
         let actor = actor_of(substitute);
         let saving = self.saving_for(&actor);
-        let apply = |_: &_| Ok(substitutes.store.apply(substitute, proposal, saving));
+        let path = substitute.path.0.clone();
+        let apply = |_: &_| {
+            self.as_own_change(&[&path], None, || {
+                Ok(substitutes.store.apply(substitute, proposal, saving))
+            })
+        };
         match self.enforcer.enforce_or_divert(&caller, access, true, apply) {
             Ok(applied) => applied.map(|()| None),
             Err(Failure::Denied(denial)) => Ok(Some(denial.to_string())),

@@ -31,6 +31,7 @@ pub(super) struct Saving {
 }
 
 /// What an effect is about to do. Each path is the real one.
+#[derive(Clone, Copy)]
 pub(super) enum Mutation<'a> {
     Create {
         path: &'a Path,
@@ -75,12 +76,12 @@ impl View {
         mutation: Mutation<'_>,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        match self.saving.as_ref().zip(self.actor_of(thread)) {
+        self.mutate(mutation, || match self.saving.as_ref().zip(self.actor_of(thread)) {
             Some((saving, actor)) => {
                 self.record(saving, &thread.origin.caller, &actor, mutation, effect)
             }
             None => effect(),
-        }
+        })
     }
 
     /// The same for a change through an open file, which is put down to whoever opened it.
@@ -93,16 +94,32 @@ impl View {
         if handle.is_of_a_substitute.load(Ordering::Relaxed) {
             return self.edit_open_substitute(handle, effect);
         }
+        let mutation = Mutation::Edit { node: handle.opening().node, file: &handle.file, edit };
         let Some((saving, caller)) = self.saving.as_ref().zip(handle.writer.as_ref()) else {
-            return effect();
+            return self.mutate(mutation, effect);
         };
         let mut actor = handle.actor.get_or_init(unknown_actor).clone();
         // A shell opens the file for `make >log` itself. Each line of that must not be a burst of its own.
         if handle.has_written.swap(true, Ordering::Relaxed) {
             actor.step_end = StepEnd::PauseAndInterruption;
         }
-        let mutation = Mutation::Edit { node: handle.opening().node, file: &handle.file, edit };
-        self.record(saving, caller, &actor, mutation, effect)
+        self.mutate(mutation, || self.record(saving, caller, &actor, mutation, effect))
+    }
+
+    /// Runs a mutation's effect as the view's own change.
+    fn mutate<T>(&self, mutation: Mutation<'_>, effect: impl FnOnce() -> Result<T>) -> Result<T> {
+        match mutation {
+            Mutation::Create { path, .. }
+            | Mutation::Remove { path, .. }
+            | Mutation::SetMode { path, .. } => self.as_own_change(&[path], None, effect),
+            Mutation::Rename(Rename { from, to, .. }) => {
+                self.as_own_change(&[from, to], None, effect)
+            }
+            Mutation::Edit { node, file, .. } => match self.last_path(node) {
+                (path, true) => self.as_own_change(&[&path], Some(file), effect),
+                (_, false) => effect(),
+            },
+        }
     }
 
     /// A node's last path, and whether it still has that name.

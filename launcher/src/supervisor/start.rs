@@ -2,12 +2,12 @@
 //! rest is prepared meanwhile.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
 use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_proto::Channel;
-use bulkhead_proto::v1::{EgressSetup, Started, egress_setup, setup};
-use bulkhead_sandbox::{Enclosure, Listeners, Ports};
+use bulkhead_proto::v1::{EgressSetup, EventsSetup, Started, egress_setup, setup};
+use bulkhead_sandbox::{Access, Enclosure, Listeners, Ports, VIEW, VIEW_FOLDER};
 use bulkhead_service_spec::{Listener, Service, egress, files, git, shell};
 
 use super::children::{Children, NewService};
@@ -63,7 +63,7 @@ pub(super) fn start<'a>(
     if context.host.is_portable() {
         shell.descriptors.extend(listen([shell::CALLS_SOCKET])?);
     }
-    let (view, files_descriptors) = files_access(enclosure, context)?;
+    let (view, mut files_descriptors) = files_access(enclosure, context)?;
 
     let usual = plan::usual_ports(context.config);
     let use_nftables = context.host.use_nftables;
@@ -149,6 +149,11 @@ pub(super) fn start<'a>(
     changes::list_run(&plan)?;
     context.substitutes().map(|store| store.create()).transpose()?;
 
+    if view.is_some() && !context.config.checkpoints.contains_key(Service::FILES.name) {
+        let (events, socket) = events_service(context, &plan.system)?;
+        files_descriptors.insert(0, socket);
+        children.spawn(enclosure, events)?;
+    }
     let files = NewService {
         service: Service::FILES,
         sandbox: services::files(&plan),
@@ -224,6 +229,16 @@ fn files_access(
         }
         _ => Ok((None, listen(files::INTERPRETER_SOCKETS.map(|(_, socket)| socket))?)),
     }
+}
+
+/// The events service, and the files checkpoint's socket to it.
+fn events_service(context: &LaunchContext<'_>, system: &System) -> Result<(NewService, OwnedFd)> {
+    let setup = setup::Service::Events(EventsSetup { view: context.inside(VIEW) });
+    let mut events = from_spec(context, system, Service::EVENTS, Some(setup))?;
+    context.show(&mut events.sandbox, VIEW_FOLDER, Access::Write);
+    let (own, socket) = UnixDatagram::pair()?;
+    events.descriptors.push(own.into());
+    Ok((events, socket.into()))
 }
 
 /// A file with no name in the runtime directory, for what a service must leave to its successor.

@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{Signal, getegid, geteuid};
 
 use super::{LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, sys};
-use crate::{SandboxError, VIEW};
+use crate::{SandboxError, VIEW, VIEW_FOLDER};
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -68,7 +68,7 @@ impl Enclosure {
         let populate = || -> io::Result<()> {
             mount("tmpfs", runtime_dir, "tmpfs", INERT, c"mode=0700")?;
             std::env::set_current_dir(runtime_dir)?;
-            for folder in [Self::NEW_ROOT, VIEW] {
+            for folder in [Self::NEW_ROOT, VIEW_FOLDER, VIEW] {
                 fs::create_dir(folder)?;
             }
             let empty = File::create(Self::EMPTY_FILE)?;

@@ -1,12 +1,12 @@
 //! Unmodified agents with no config. `make test-agents` installs them, and picks this module by its name.
 
-mod dotenv;
 mod login;
 mod node;
 mod resume;
 mod settings;
 mod terminal;
 mod undo;
+mod vite;
 mod worktree;
 
 use serde_json::{Value, json};
