@@ -100,6 +100,20 @@ pub(crate) fn safe_mode(mode: u32, is_folder: bool) -> Mode {
     Mode::from_raw_mode((mode & if is_folder { 0o3777 } else { 0o1777 }) as _)
 }
 
+#[cfg(target_os = "linux")]
+pub(crate) fn set_folder_mode(path: &Path, mode: u32) -> Result<()> {
+    let folder = open(path, SEARCH)?;
+    let name = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder));
+    Ok(rustix::fs::chmod(name, Mode::from_raw_mode(mode))?)
+}
+
+#[cfg(target_os = "macos")]
+pub(crate) fn set_folder_mode(path: &Path, mode: u32) -> Result<()> {
+    let (folder, name) = parent(path)?;
+    let mode = Mode::from_raw_mode(mode as _);
+    Ok(rustix::fs::chmodat(folder, name, mode, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
 /// Paths are built from canonical roots and single names, so with no link they stay in their root.
 pub(crate) fn open(path: &Path, flags: OFlags) -> Result<OwnedFd> {
     match bulkhead_checkpoint::open_exact(path, flags | OFlags::CLOEXEC, Mode::empty()) {

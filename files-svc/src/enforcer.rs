@@ -16,8 +16,10 @@ use crate::failure::{Failure, Result};
 use crate::leases::Leases;
 use crate::static_acl::{AclResult, StaticAcl};
 
-/// The most accesses in one message. With the longest paths they still fit the bus.
+/// The most accesses in one message.
 const BATCH: usize = 512;
+/// A message is also full once its paths are this long in all, so that it fits the bus.
+const BATCH_BYTES: usize = 1 << 20;
 
 pub(crate) struct Enforcer {
     pub static_acl: StaticAcl,
@@ -134,15 +136,17 @@ impl Enforcer {
                         Access { is_case_variant: false, ..access.clone() },
                         true,
                     );
-                    questions.extend(ask.map(|(ask, _)| (path, ask)));
+                    questions.extend(ask.map(|(ask, _)| (ask, path)));
                 }
             }
         }
-        for batch in questions.chunks(BATCH) {
-            let granted = self.foresee(batch.iter().map(|(_, ask)| ask.clone()).collect());
-            for (index, (path, ask)) in batch.iter().enumerate() {
+        let mut questions = questions.into_iter().peekable();
+        while questions.peek().is_some() {
+            let (asks, paths) = next_batch(&mut questions);
+            let granted = self.foresee(&asks);
+            for (index, (ask, path)) in asks.iter().zip(paths).enumerate() {
                 if ask.floor.is_some() || granted.get(index) != Some(&true) {
-                    visible.remove(*path);
+                    visible.remove(path);
                 }
             }
         }
@@ -151,9 +155,9 @@ impl Enforcer {
 
     /// Whether each ask would get a lease. It waits for a decider that is starting, and else gives no answers.
     #[cfg(target_os = "linux")]
-    fn foresee(&self, asks: Vec<Ask>) -> Vec<bool> {
+    fn foresee(&self, asks: &[Ask]) -> Vec<bool> {
         for _ in 0..250 {
-            match self.bus.request_leases(asks.clone()) {
+            match self.bus.request_leases(asks.into()) {
                 Some((_, granted)) => return granted,
                 None => std::thread::sleep(std::time::Duration::from_millis(20)),
             }
@@ -169,16 +173,19 @@ impl Enforcer {
         verdicts: &mut Verdicts,
     ) -> Result<()> {
         let diverts = verdicts.diversions.is_some();
-        let mut pending = accesses.into_iter().filter_map(|(access, path)| {
-            let (ask, ending) = self.build_ask(caller, access, diverts)?;
-            Some((ask, (ending, path)))
-        });
+        let mut pending = accesses
+            .into_iter()
+            .filter_map(|(access, path)| {
+                let (ask, ending) = self.build_ask(caller, access, diverts)?;
+                Some((ask, (ending, path)))
+            })
+            .peekable();
         loop {
-            let (asks, details): (Vec<_>, Vec<_>) = pending.by_ref().take(BATCH).unzip();
+            let (asks, details) = next_batch(&mut pending);
             let is_leased =
                 |ask| self.leases.as_ref().is_some_and(|leases| leases.admit(&self.bus, ask));
-            // A batch that is not full is the last, so nothing follows a single ask.
-            if asks.is_empty() || matches!(asks.as_slice(), [ask] if is_leased(ask)) {
+            let is_last = pending.peek().is_none();
+            if asks.is_empty() || is_last && matches!(asks.as_slice(), [ask] if is_leased(ask)) {
                 return Ok(());
             }
             let has_hard_deny = asks.iter().any(|ask| ask.floor.is_some());
@@ -228,6 +235,23 @@ impl Enforcer {
         };
         Some((ask, access.ending.unwrap_or(Ending::Completed)))
     }
+}
+
+/// Empty only if nothing is left.
+fn next_batch<T>(pending: &mut impl Iterator<Item = (Ask, T)>) -> (Vec<Ask>, Vec<T>) {
+    let (mut asks, mut details) = (Vec::new(), Vec::new());
+    let mut bytes = 0;
+    while asks.len() < BATCH
+        && bytes < BATCH_BYTES
+        && let Some((ask, detail)) = pending.next()
+    {
+        if let Some(ask::Input::File(file)) = &ask.input {
+            bytes += file.path.len() + file.moved_from.len();
+        }
+        asks.push(ask);
+        details.push(detail);
+    }
+    (asks, details)
 }
 
 impl Verdicts {

@@ -1,6 +1,6 @@
 //! The kernel's requests: finds who is calling, passes each to the view, and replies.
 //!
-//! Whatever is not here is refused by the library: extended attributes, ioctls and unnamed files.
+//! Whatever is not here is refused by the library: ioctls, for one.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -12,7 +12,7 @@ use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::Notices;
 use bulkhead_checkpoint::proto::notice;
 use fuser::*;
-use rustix::fs::{Access, FallocateFlags as Allocation};
+use rustix::fs::{Access, FallocateFlags as Allocation, XattrFlags};
 
 use crate::callers::{Callers, Requester, Thread};
 use crate::connection;
@@ -22,7 +22,9 @@ use crate::lock;
 use crate::lock_queue::{LockQueue, LockRequest};
 use crate::lock_table::{Lock, LockKind, Range};
 use crate::reader_pool::ReaderPool;
-use crate::view::{Attributes, Changes, Opened, PRETENDED_HANDLE, View, file_type};
+use crate::view::{
+    Attributes, Changes, Opened, PRETENDED_HANDLE, View, check_namespace, file_type,
+};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 
@@ -172,12 +174,30 @@ fn send_attributes(reply: ReplyAttr, result: Result<Attributes>) {
     answer!(reply, result, |found| reply.attr(&found.attr_time, &found.attr));
 }
 
+fn send_created(reply: ReplyCreate, result: Result<(Attributes, u64)>) {
+    answer!(reply, result, |(Attributes { attr, attr_time, name_time }, handle)| {
+        let (handle, flags) = (FileHandle(handle), FopenFlags::empty());
+        reply.created_with_ttls(&attr_time, &name_time, &attr, Generation(0), handle, flags)
+    });
+}
+
+/// A caller that has no `room` asks for the size.
+fn send_extended(reply: ReplyXattr, room: u32, result: Result<Vec<u8>>) {
+    answer!(reply, result, |bytes| match bytes.len() as u32 {
+        size if room == 0 => reply.size(size),
+        size if size > room => reply.error(Errno::ERANGE),
+        _ => reply.data(&bytes),
+    });
+}
+
 #[rustfmt::skip]
 impl Filesystem for Server {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
         // Truncation is part of the open's decision; a new time drops cached pages; locks come here.
         let needed = InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_FLOCK_LOCKS | InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_PARALLEL_DIROPS;
+        // The kernel would otherwise ask for a file's capabilities before each write. The real write clears them.
+        let needed = needed | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         let lacking = |what: String| std::io::Error::other(format!("this kernel's FUSE lacks {what}"));
         config.add_capabilities(needed).map_err(|missing| lacking(format!("{missing:?}")))?;
         config.set_max_write(MAX_WRITE_BYTES).map_err(|_| lacking("large writes".into()))?;
@@ -320,11 +340,14 @@ impl Filesystem for Server {
     ) {
         let _guard = self.readers.begin();
         let result = self.serve_once(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
-        answer!(reply, result, |(Attributes { attr, attr_time, name_time }, handle)| {
-            let handle = FileHandle(handle);
-            let flags = FopenFlags::empty();
-            reply.created_with_ttls(&attr_time, &name_time, &attr, Generation(0), handle, flags)
-        });
+        send_created(reply, result);
+    }
+
+    fn tmpfile(
+        &self, request: &Request, parent: INodeNo, mode: u32, _: u32, flags: i32, _: bool, _: Owner, reply: ReplyCreate,
+    ) {
+        let _guard = self.readers.begin();
+        send_created(reply, self.serve(request, |thread| self.view.create_unnamed(thread, parent.0, mode, flags)));
     }
 
     fn read(
@@ -369,10 +392,31 @@ impl Filesystem for Server {
         answer!(reply, self.edit(request, handle, edit, allocate), |()| reply.ok());
     }
 
-    fn removexattr(&self, request: &Request, _: INodeNo, _: &OsStr, reply: ReplyEmpty) {
+    fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
         let _guard = self.readers.begin();
-        let refuse = |_: &Thread| Err(rustix::io::Errno::OPNOTSUPP.into());
-        answer!(reply, self.serve_or_pretend(request, refuse, || self.view.pretend()), |()| reply.ok());
+        send_extended(reply, room, self.serve(request, |_| self.view.list_extended(node.0)));
+    }
+
+    fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        let _guard = self.readers.begin();
+        let read = |thread: &Thread| self.view.read_extended(thread, node.0, name);
+        send_extended(reply, room, check_namespace(name).and_then(|()| self.serve(request, read)));
+    }
+
+    fn setxattr(
+        &self, request: &Request, node: INodeNo, name: &OsStr, value: &[u8], flags: i32, _: u32, reply: ReplyEmpty,
+    ) {
+        let _guard = self.readers.begin();
+        let value = Some((value, XattrFlags::from_bits_retain(flags as _)));
+        let set = |thread: &Thread| self.view.change_extended(thread, node.0, name, value);
+        answer!(reply, check_namespace(name).and_then(|()| self.serve(request, set)), |()| reply.ok());
+    }
+
+    fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _guard = self.readers.begin();
+        let remove = |thread: &Thread| self.view.change_extended(thread, node.0, name, None);
+        let result = check_namespace(name).and_then(|()| self.serve_or_pretend(request, remove, || self.view.pretend()));
+        answer!(reply, result, |()| reply.ok());
     }
 
     fn flock(

@@ -7,12 +7,15 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::disk::{self, FileInfo, Identity, moved};
-use crate::failure;
+use crate::failure::{self, Failure};
 
 /// The most entries that one search may look at.
 const MAX_SEARCHED: usize = 2_000_000;
 /// The most files that are remembered. Beyond it, all are searched for again.
 const MAX_REMEMBERED: usize = 500_000;
+/// The most closed folders, one inside the other, that a search opens.
+const MAX_OPENED: usize = 16;
+const LIST_AND_ENTER: u32 = 0o500;
 
 pub(crate) struct HardLinks {
     roots: Vec<PathBuf>,
@@ -40,10 +43,20 @@ struct Search {
     wanted: Identity,
     /// How many more entries may be looked at.
     left: usize,
+    /// How many folders above the current one have had their mode lifted.
+    opened: usize,
     /// A folder that could not be listed, and so may hide a name.
     closed: Option<PathBuf>,
     /// The link count of each file seen that has several.
     counts: HashMap<Identity, u64>,
+}
+
+/// A folder whose mode keeps its owner out, and is lifted until this is dropped. Skipping it would let the box free a
+/// file from a rule by closing the folder of its other name.
+struct OpenedFolder<'a> {
+    path: &'a Path,
+    identity: Identity,
+    mode: u32,
 }
 
 impl HardLinks {
@@ -99,8 +112,9 @@ impl HardLinks {
         let in_a_root = |path: &&Path| roots.iter().any(|root| path.starts_with(root));
         let near = start.ancestors().skip(1).take_while(in_a_root);
         let far = roots.iter().map(PathBuf::as_path).filter(|root| !start.starts_with(root));
+        let counts = HashMap::new();
         let mut search =
-            Search { wanted: identity, left: MAX_SEARCHED, closed: None, counts: HashMap::new() };
+            Search { wanted: identity, left: MAX_SEARCHED, opened: 0, closed: None, counts };
         let mut searched = start;
         for tree in near.chain(far) {
             self.walk(tree, searched, &mut search)?;
@@ -131,7 +145,17 @@ impl HardLinks {
         }
         let mut folders = vec![tree.to_path_buf()];
         while let Some(path) = folders.pop() {
-            match self.visit(&path, search) {
+            let visited = self.visit(&path, search);
+            if matches!(visited, Err(Failure::Os(Errno::ACCESS)))
+                && search.opened < MAX_OPENED
+                && let Some(_open) = OpenedFolder::at(&path)
+            {
+                search.opened += 1;
+                self.walk(&path, skipped, search)?;
+                search.opened -= 1;
+                continue;
+            }
+            match visited {
                 Ok(inside) => folders.extend(inside.into_iter().filter(|folder| folder != skipped)),
                 Err(failure) if failure.is_absence() || belongs_to_another_user(&path) => {}
                 Err(_) => search.closed = Some(path),
@@ -155,7 +179,12 @@ impl HardLinks {
             }
         }
         let folders = entries.iter().filter(|(_, kind)| kind.is_dir());
-        Ok(folders.map(|(name, _)| path.join(name)).collect())
+        let folders: Vec<_> = folders.map(|(name, _)| path.join(name)).collect();
+        // A folder that can be listed and not entered is itself what is closed.
+        if !folders.is_empty() {
+            disk::stat_in(&folder, ".".as_ref())?;
+        }
+        Ok(folders)
     }
 
     fn note_file(&mut self, path: impl FnOnce() -> PathBuf, info: FileInfo, search: &mut Search) {
@@ -164,6 +193,33 @@ impl HardLinks {
             self.files.entry(info.identity).or_default().paths.insert(path());
         }
     }
+}
+
+impl<'a> OpenedFolder<'a> {
+    fn at(path: &'a Path) -> Option<Self> {
+        let (identity, mode) = identity_and_mode(path)?;
+        // A change of the mode can clear the setgid bit for good.
+        let is_closed = mode & LIST_AND_ENTER != LIST_AND_ENTER && mode & 0o2000 == 0;
+        let is_opened = is_closed && disk::set_folder_mode(path, mode | LIST_AND_ENTER).is_ok();
+        is_opened.then(|| Self { path, identity, mode })
+    }
+}
+
+impl Drop for OpenedFolder<'_> {
+    fn drop(&mut self) {
+        // Anything else has been put there or set meanwhile, and stays.
+        if identity_and_mode(self.path) == Some((self.identity, self.mode | LIST_AND_ENTER))
+            && let Err(failure) = disk::set_folder_mode(self.path, self.mode)
+        {
+            tracing::warn!(?failure, path = ?self.path, "a folder's mode was not put back");
+        }
+    }
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the widths differ between systems")]
+fn identity_and_mode(path: &Path) -> Option<(Identity, u32)> {
+    let stat = disk::stat(path).ok()?;
+    Some((FileInfo::of(&stat).identity, stat.st_mode as u32 & 0o7777))
 }
 
 /// Another user's folder, such as a database's volume, is skipped: the box did not close it and cannot open it.

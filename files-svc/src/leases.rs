@@ -18,6 +18,8 @@ use crate::{disk, lock};
 const FILES_FOR_A_VERDICT: usize = 32;
 /// A larger folder has its files decided one by one.
 const MAX_FILES: usize = 16 * MAX_STEPS;
+/// The paths in a deeper folder might not fit one message.
+const MAX_FOLDER_BYTES: usize = 1024;
 /// At this many folders the expired ones are dropped, and all are if that makes no room.
 const MAX_FOLDERS: usize = 512;
 
@@ -108,7 +110,8 @@ fn key_of(ask: &Ask) -> Option<(Key, &str)> {
         return None;
     }
     let (folder, name) = file.path.rsplit_once('/')?;
-    Some(((ask.caller.clone(), file.operation, folder.into()), name))
+    (folder.len() <= MAX_FOLDER_BYTES)
+        .then(|| ((ask.caller.clone(), file.operation, folder.into()), name))
 }
 
 /// `None` if the folder has more entries than `most`.

@@ -4,6 +4,8 @@ mod databases;
 #[cfg(target_os = "linux")]
 mod events;
 mod locks;
+#[cfg(target_os = "linux")]
+mod unusual;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

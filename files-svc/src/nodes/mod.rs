@@ -3,6 +3,9 @@
 //! A node is one name of one file, so two hard links are two nodes. Its id is the inode number that
 //! callers see if that is free, because a reply to a lookup has only one field for both.
 //!
+//! The kernel joins the ends of a pipe or a socket by their node. So all names of such a file share one, which has the
+//! name that was looked up last.
+//!
 //! Each change is noted in the journal. [`Nodes::save`] must precede a reply that depends on it.
 
 mod saving;
@@ -21,7 +24,7 @@ use std::sync::Arc;
 
 pub(crate) use saving::SavedHandles;
 
-use crate::disk::{Identity, moved};
+use crate::disk::{FileInfo, Identity, moved};
 use crate::handles::Handle;
 use crate::journal::{Journal, Opening, Record};
 use crate::lock_table::{Lock, LockTable};
@@ -65,6 +68,8 @@ pub(crate) struct Node {
 pub(crate) struct Nodes {
     by_id: HashMap<u64, Box<Node>>,
     by_path: BTreeMap<Key, u64>,
+    /// The newest node of each pipe and socket.
+    pipes: HashMap<Identity, u64>,
     devices: Vec<u64>,
     spare_ids: u64,
     last_handle: u64,
@@ -155,15 +160,57 @@ impl Nodes {
             return (id, false);
         }
         self.unname(path);
+        let path: Arc<Path> = path.into();
+        let id = self.add(Arc::clone(&path), identity);
+        self.by_path.insert(Key(path), id);
+        (id, true)
+    }
+
+    /// Counts one lookup of a new file that has no name, and is decided by `path`.
+    pub fn enter_unnamed(&mut self, path: &Path, identity: Identity) -> u64 {
+        let id = self.add(path.into(), identity);
+        if let Some(node) = self.get(id) {
+            node.named = false;
+        }
+        self.journal.note(Record::Unnamed { id });
+        id
+    }
+
+    /// Gives `path` to the node that the pipe or socket there has under another name, if it has one.
+    pub fn join_pipe(&mut self, path: &Path, info: FileInfo) {
+        let Some(&id) = self.pipes.get(&info.identity) else { return };
+        // With one name and no other before, it is a new file that has got the inode number of a deleted one.
+        if info.link_count > 1 {
+            self.note_other_names(id);
+        }
+        if self.get(id).is_some_and(|node| node.had_other_names && node.identity == info.identity) {
+            self.give_name(id, path);
+        }
+    }
+
+    /// The node must not be a folder's.
+    pub fn give_name(&mut self, id: u64, path: &Path) {
+        let Some((old, is_named)) = self.get(id).map(|it| (Arc::clone(&it.path), it.named)) else {
+            return;
+        };
+        if is_named {
+            self.unname(&old);
+        }
+        self.unname(path);
+        self.name_again(&[id], &old, path);
+    }
+
+    fn add(&mut self, path: Arc<Path>, identity: Identity) -> u64 {
         let mut id = self.inode_number(identity.device, identity.inode);
         while id <= TOP || self.by_id.contains_key(&id) {
             id = self.take_spare_id();
         }
-        let node = Node::new(path.into(), identity, 1);
-        self.by_path.insert(Key(Arc::clone(&node.path)), id);
-        self.by_id.insert(id, node);
-        self.journal.note(Record::Node { id, identity, lookups: 1, path });
-        (id, true)
+        self.journal.note(Record::Node { id, identity, lookups: 1, path: &path });
+        self.by_id.insert(id, Node::new(path, identity, 1));
+        if is_a_pipe(identity) {
+            self.pipes.insert(identity, id);
+        }
+        id
     }
 
     /// `None` if the node is unknown.
@@ -199,6 +246,9 @@ impl Nodes {
         let node = self.by_id.remove(&id)?;
         if node.named {
             self.by_path.remove(node.path.as_os_str());
+        }
+        if self.pipes.get(&node.identity) == Some(&id) {
+            self.pipes.remove(&node.identity);
         }
         self.open_handles -= node.handles.len();
         node.handles.iter().for_each(|handle| self.note_closed(handle.number));
@@ -365,6 +415,10 @@ impl Nodes {
             }
         }
     }
+}
+
+fn is_a_pipe(identity: Identity) -> bool {
+    matches!(identity.format, libc::S_IFIFO | libc::S_IFSOCK)
 }
 
 /// A table ends with its last lock.

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Key, LockTables, Node, Nodes, Rename, apply_lock};
+use super::{Key, LockTables, Node, Nodes, Rename, apply_lock, is_a_pipe};
 use crate::journal::{Frame, Journal, Memory, Opening, Record};
 
 /// The journal may have this many records, and two for each node and handle, before it is compacted.
@@ -48,9 +48,14 @@ impl Nodes {
         } = replay;
         // A name that its node has since lost is referenced only by the list, and is left out.
         let by_path = names.into_iter().filter(|(key, _)| Arc::strong_count(&key.0) > 1).collect();
+        let mut pipes = Vec::from_iter(by_id.iter().filter(|(_, node)| is_a_pipe(node.identity)));
+        // A deleted pipe may have had the inode number of one that has a name.
+        pipes.sort_by_key(|(_, node)| node.named);
+        let pipes = pipes.into_iter().map(|(id, node)| (node.identity, *id)).collect();
         let nodes = Self {
             by_id,
             by_path,
+            pipes,
             devices,
             spare_ids,
             last_handle,

@@ -21,7 +21,7 @@ use super::diverting::Located;
 use super::saving::Mutation;
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
-use crate::disk::{Identity, safe_mode};
+use crate::disk::{FileInfo, Identity, safe_mode};
 use crate::failure::{Failure, Result};
 use crate::newly_created::NewlyCreated;
 use crate::nodes::{Nodes, TOP};
@@ -107,6 +107,10 @@ impl View {
         }
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
+        nodes.join_pipe(
+            path,
+            FileInfo { identity: Identity::of(metadata), link_count: metadata.nlink() },
+        );
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
         nodes.set_lookup_denial(id, lookup_denial);
         nodes.save()?;
@@ -201,6 +205,8 @@ impl View {
             }
             if let Some(mode) = mode {
                 self.store_handles(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
+                // A search for hard links may have lifted a folder's mode, and would put the old one back.
+                let _search = pinned.metadata.is_dir().then(|| lock(&self.hard_links));
                 rustix::fs::chmod(pinned.handle_path(), safe_mode(mode, pinned.metadata.is_dir()))?;
             }
             if sets_times {
@@ -287,7 +293,7 @@ impl View {
     }
 
     /// Returns the attributes for a reply, and records that the kernel will have them.
-    fn report(&self, id: u64, metadata: &Metadata) -> Result<Attributes> {
+    pub(super) fn report(&self, id: u64, metadata: &Metadata) -> Result<Attributes> {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         if let Some(node) = nodes.get(id) {

@@ -19,7 +19,7 @@ use super::saving::Mutation;
 use super::{Attributes, View};
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
-use crate::disk::{self, safe_mode};
+use crate::disk::{self, Identity, safe_mode};
 use crate::failure::Result;
 use crate::handles::Handle;
 use crate::journal::Opening;
@@ -30,6 +30,9 @@ use crate::pinned_file::{self, PinnedFile, Stamp};
 
 /// Bounds the wait for writers at the box's end, since a handle whose close was lost in a restart never closes.
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A file that is made with `O_TMPFILE` is decided by this name in its folder.
+const UNNAMED: &str = "#unnamed";
 
 pub(crate) struct Opened {
     pub handle: u64,
@@ -177,6 +180,45 @@ impl View {
             node.newly_created = Some(newly_created);
         }
         Ok((attributes, self.keep_open(thread, id, file, &metadata, intent, is_a_substitute)?))
+    }
+
+    /// Makes a file that has no name until it is linked.
+    pub fn create_unnamed(
+        &self,
+        thread: &Thread,
+        parent: u64,
+        mode: u32,
+        flags: i32,
+    ) -> Result<(Attributes, u64)> {
+        let _paths = self.hold_paths();
+        let folder = self.find(parent)?;
+        let path = self.real_path(&folder.path.join(UNNAMED))?;
+        let intent = OpenIntent::new(flags);
+        let file = self.enforce_or_divert(
+            thread,
+            intent.accesses(&path, true),
+            |_| true,
+            |diversions| {
+                // A substitute needs a name. On this error a program makes a file that has one.
+                if !diversions.held.is_empty() {
+                    return Err(Errno::OPNOTSUPP.into());
+                }
+                let flags = intent.real_flags() | OFlags::TMPFILE;
+                let mode = safe_mode(mode, false);
+                Ok(File::from(rustix::fs::openat(&folder.pinned.file, ".", flags, mode)?))
+            },
+        )?;
+        let metadata = file.metadata()?;
+        let id = lock(&self.nodes).enter_unnamed(&path, Identity::of(&metadata));
+        let newly_created = NewlyCreated::new(thread, &metadata);
+        if let Some(node) = lock(&self.nodes).get(id) {
+            node.newly_created = Some(newly_created);
+        }
+        let mut attributes = self.report(id, &metadata)?;
+        // The kernel shows the id as the inode number until it has asked for the attributes.
+        attributes.attr.ino.0 = id;
+        attributes.attr_time = Duration::ZERO;
+        Ok((attributes, self.keep_open(thread, id, file, &metadata, intent, false)?))
     }
 
     pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<u64> {

@@ -7,6 +7,7 @@
 mod attributes;
 mod content;
 mod diverting;
+mod extended;
 mod invalidation;
 mod listing;
 mod locking;
@@ -33,6 +34,7 @@ use rustix::io::Errno;
 
 pub(crate) use attributes::{Attributes, Changes, file_type};
 pub(crate) use content::Opened;
+pub(crate) use extended::check_namespace;
 pub(crate) use pretending::PRETENDED_HANDLE;
 
 use self::diverting::Located;

@@ -86,7 +86,15 @@ impl View {
         })?;
         lock(&self.hard_links).linked(pinned.identity(), old, &real);
         self.expire_attributes(id);
-        self.enter_created(&new, &real, &pinned.file.metadata()?)
+        let metadata = pinned.file.metadata()?;
+        if found.info.link_count > 0 {
+            return self.enter_created(&new, &real, &metadata);
+        }
+        // It was made with no name. Its node gets this one, so that its descriptors are decided by it.
+        self.enforcer.case_folding.note_made(&real);
+        self.store_handles_at(&new);
+        lock(&self.nodes).give_name(id, &new);
+        self.enter(&new, &real, &metadata, None)
     }
 
     pub fn remove(

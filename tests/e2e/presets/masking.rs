@@ -213,3 +213,33 @@ fn a_plain_forbid_wins_and_a_misplaced_annotation_is_refused() {
         with(rule).script("true").exits(1).says(mistake);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_masked_or_held_file_shows_no_extended_attribute_and_takes_none() {
+    let test_box = repository();
+    let python = |code: &str| format!("python3 -c 'import os; {code}'");
+    test_box.outside(&python(&format!(r#"os.setxattr(".env", "user.a", b"{SECRET}")"#))).ok();
+    let read = python(r#"print(os.listxattr(".env")); print(os.getxattr(".env", "user.a"))"#);
+    assert_eq!(test_box.script(&read).says("No data available").stdout, "[]\n");
+    for path in [".env", ".git/config", ".git/hooks"] {
+        let set = python(&format!(r#"os.setxattr("{path}", "user.b", b"")"#));
+        test_box.script(&set).exits(1).says("can only be changed outside the box");
+        let list = python(&format!(r#"print(os.listxattr("{path}"))"#));
+        test_box.outside(&list).never_shows("user.b").ok();
+    }
+    test_box
+        .script(&python(r#"os.open(".git/hooks", os.O_TMPFILE | os.O_RDWR)"#))
+        .says("not supported");
+    assert_eq!(test_box.held(), [""; 0]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_file_at_a_path_of_over_4096_bytes_is_masked_too() {
+    let test_box = test_box();
+    let down = format!("for _ in $(seq 20); do mkdir -p {0}; cd -P {0}; done;", "d".repeat(249));
+    test_box.outside(&format!("{down} echo KEY={SECRET} >.env")).ok();
+    let output = test_box.here(&["run", "bash", "-c", &format!("{down} bash -c 'cat .env'; true")]);
+    assert_eq!(output.ok(), format!("KEY={MASK}\n"));
+}

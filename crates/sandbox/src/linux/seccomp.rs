@@ -67,7 +67,7 @@ const SERVES_FILES: &[c_long] = &[
     // Whatever a caller can do to a file.
     SYS_openat2, SYS_symlinkat, SYS_mknodat, SYS_utimensat,
     SYS_umask, SYS_pwritev, SYS_pwritev2,
-    SYS_lremovexattr,
+    SYS_getxattr, SYS_listxattr, SYS_setxattr, SYS_removexattr, SYS_lremovexattr,
     // Saving a file before it is changed, as a reflink where that can be done.
     SYS_copy_file_range,
     // Seeing edits made outside the box.

@@ -15,7 +15,7 @@ use bulkhead_proto::text;
 use bulkhead_proto::v1::Exec;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
-use super::ptrace;
+use super::{folder, ptrace};
 
 /// The kernel follows four `#!` lines, and each adds at most two words before the script's path.
 const WORDS_BEFORE_SCRIPT: usize = 10;
@@ -25,7 +25,7 @@ const LINE_BYTES: u64 = 255;
 pub(super) fn inspect(pid: i32) -> io::Result<Exec> {
     let process = PathBuf::from(format!("/proc/{pid}"));
     let executable = process.join("exe").read_link()?;
-    let cwd = process.join("cwd").read_link()?;
+    let cwd = folder::path_behind(&process.join("cwd"))?;
     let command_line = fs::read(process.join("cmdline"))?;
     let words = command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|byte| *byte == 0);
     let argv: Vec<Vec<u8>> = words.map(Vec::from).collect();

@@ -217,7 +217,11 @@ impl FirstProcess<'_> {
 /// The kernel marks the path of a folder that has been deleted. The command then starts in another deleted one, as
 /// deep, where relative paths find nothing. Anywhere else, `rm -r *` would remove what its caller never meant.
 fn enter(folder: &Path) -> io::Result<()> {
-    let entered = std::env::set_current_dir(folder);
+    let entered = std::env::set_current_dir(folder).or_else(|error| match error.kind() {
+        // The path is too long for one call.
+        io::ErrorKind::InvalidFilename => folder.iter().try_for_each(std::env::set_current_dir),
+        _ => Err(error),
+    });
     if entered.is_ok() || !text::bytes(folder).ends_with(b" (deleted)") {
         return entered;
     }

@@ -7,6 +7,8 @@
 #[cfg(target_os = "linux")]
 mod exec;
 mod fd_store;
+#[cfg(target_os = "linux")]
+mod folder;
 mod job;
 mod leaders;
 #[cfg(target_os = "linux")]
