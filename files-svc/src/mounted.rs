@@ -23,8 +23,8 @@ pub(crate) fn start(
     mut descriptors: Vec<OwnedFd>,
     control: Arc<Channel>,
 ) -> Result<Arc<view::View>, ServiceError> {
-    // A box's own files checkpoint gets this socket, right after the device.
-    let has_events = setup.top.is_none() && descriptors.len() > 1;
+    // This socket follows the device, unless the service runs alone or as a replacement.
+    let has_events = descriptors.len() > 4 + usize::from(setup.substitutes.is_some());
     let events = has_events.then(|| EventsClient::new(descriptors.remove(1))).transpose()?;
     let substitutes = setup.substitutes.clone().map(|setup| {
         let reviewer = (descriptors.len() > 1).then(|| descriptors.remove(1));

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
@@ -25,6 +25,8 @@ const MAX_WATCHES: usize = 16_384;
 const BULKY_FOLDERS: [&str; 4] = [".git", "node_modules", "site-packages", "target"];
 /// The view's own writes raise events too, several for each file. After one batch, the next is collected for this long.
 const BATCH_DELAY: Duration = Duration::from_millis(5);
+/// The two events of a move are not queued at once. After this long, the file has gone to a folder that is not watched.
+const MOVE_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 /// It is more than the kernel queues by default, and keeps a flood from putting a round off for ever.
 const MAX_EVENTS_IN_A_ROUND: usize = 65_536;
 
@@ -88,13 +90,21 @@ impl Watcher {
         let mut buffer = vec![MaybeUninit::uninit(); 64 << 10];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
         let mut edits = Edits::default();
+        // An interruption only makes a round end early.
+        let wait = |timeout| _ = poll(&mut [PollFd::new(inotify, PollFlags::IN)], timeout);
         loop {
-            // An interruption only makes an empty round.
-            let _ = poll(&mut [PollFd::new(inotify, PollFlags::IN)], None);
+            wait(None);
             begin();
+            let mut is_half_a_move = false;
             for _ in 0..MAX_EVENTS_IN_A_ROUND {
                 match reader.next() {
-                    Ok(event) => self.note(&event, &mut edits),
+                    Ok(event) => {
+                        is_half_a_move = event.events().contains(ReadFlags::MOVED_FROM);
+                        self.note(&event, &mut edits);
+                    }
+                    Err(Errno::AGAIN) if std::mem::take(&mut is_half_a_move) => {
+                        wait(Some(&MOVE_TIMEOUT))
+                    }
                     Err(Errno::AGAIN) => break,
                     Err(Errno::INTR) => {}
                     Err(error) => {

@@ -10,7 +10,8 @@ use crate::harness::{
     BASH_AGENT, Mock, NO_DELETES, Running, SECRET, Sink, TestBox, eventually, processes,
 };
 
-const SERVICES: [&str; 7] = ["decider", "egress", "files", "git", "mcp", "python", "shell"];
+const SERVICES: [&str; 8] =
+    ["decider", "egress", "events", "files", "git", "mcp", "python", "shell"];
 
 /// An MCP server that records each frame, and answers each request with a list of two tools.
 const SERVER: &str = r#"#!/bin/sh
@@ -99,7 +100,10 @@ fn a_service_that_nobody_has_called_starts_by_itself_and_that_is_no_restart() {
     for name in ["egress", "mcp", "python"] {
         processes::service(running.pid(), name);
     }
-    assert!(SERVICES.iter().all(|name| test_box.restarts(name) == Some(0)));
+    // The portable engine has no view, and so no events service.
+    let mut services =
+        SERVICES.iter().filter(|name| **name != "events" || !crate::harness::is_portable());
+    assert!(services.all(|name| test_box.restarts(name) == Some(0)));
     assert_eq!(running.ask("python3 -c 'print(1)'"), "1\n[0]");
     running.finish().never_shows("warning").ok();
 }

@@ -33,6 +33,8 @@ pub(crate) fn serve(launch: Launch, view: &Path) -> Result<(), ServiceError> {
 }
 
 fn make(view: &Path, call: &Call) -> rustix::io::Result<()> {
+    // Until the kernel has asked for the top folder's owner, it refuses every change in it.
+    fs::statat(CWD, view, AtFlags::empty())?;
     let open = |path: &Path, access: OFlags| {
         fs::open(view.join(path), access | OFlags::NOFOLLOW | OFlags::NONBLOCK, Mode::empty())
     };

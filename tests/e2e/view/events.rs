@@ -64,9 +64,8 @@ fn each_kind_of_edit_raises_the_events_that_it_does_on_the_host() {
         "chmod 600 src/b",
         "mv src/b src/c",
         "mv src/c lib/c",
-        "mv lib/c ..",
-        "mv ../c lib/d",
-        "rm lib/d",
+        "rm lib/c",
+        "touch ../d; mv ../d lib/d",
         "ln -s a src/link",
         "rm src/link",
         "mkdir src/new",
@@ -93,6 +92,14 @@ fn each_kind_of_edit_raises_the_events_that_it_does_on_the_host() {
         assert!(!expected.is_empty(), "{edit}");
         assert_eq!(raised, expected, "{edit}");
     }
+}
+
+#[test]
+fn a_move_out_of_the_project_is_a_delete() {
+    let test_box = TestBox::new();
+    let mut watch = Watch::start(&test_box, ".", true);
+    test_box.outside("mv README.md ..").ok();
+    assert_eq!(watch.events(&test_box), [".:README.md delete"]);
 }
 
 #[test]
