@@ -2,6 +2,7 @@
 //! picks this module by its name.
 
 mod browser;
+mod cpython;
 mod packages;
 mod versions;
 
