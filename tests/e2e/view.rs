@@ -1,7 +1,11 @@
 //! The governed view behaves as a filesystem should, whoever else uses the files.
 
 mod databases;
+#[cfg(target_os = "linux")]
+mod events;
 mod locks;
+#[cfg(target_os = "linux")]
+mod unusual;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

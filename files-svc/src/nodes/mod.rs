@@ -3,6 +3,9 @@
 //! A node is one name of one file, so two hard links are two nodes. Its id is the inode number that
 //! callers see if that is free, because a reply to a lookup has only one field for both.
 //!
+//! The kernel joins the ends of a pipe or a socket by their node. So all names of such a file share one, which has the
+//! name that was looked up last.
+//!
 //! Each change is noted in the journal. [`Nodes::save`] must precede a reply that depends on it.
 
 mod saving;
@@ -21,7 +24,7 @@ use std::sync::Arc;
 
 pub(crate) use saving::SavedHandles;
 
-use crate::disk::{Identity, moved};
+use crate::disk::{FileInfo, Identity, moved};
 use crate::handles::Handle;
 use crate::journal::{Journal, Opening, Record};
 use crate::lock_table::{Lock, LockTable};
@@ -56,6 +59,8 @@ pub(crate) struct Node {
     /// The denial of its last lookup. It then has a name but no attributes.
     pub lookup_denial: Option<Arc<str>>,
     pub handles: Vec<Arc<Handle>>,
+    /// It may be some process's current folder.
+    pub was_entered: bool,
     /// Holds a deleted pipe or current folder, which can be in use without any open that this service has seen.
     pub deleted_file: Option<Arc<File>>,
 }
@@ -63,6 +68,8 @@ pub(crate) struct Node {
 pub(crate) struct Nodes {
     by_id: HashMap<u64, Box<Node>>,
     by_path: BTreeMap<Key, u64>,
+    /// The newest node of each pipe and socket.
+    pipes: HashMap<Identity, u64>,
     devices: Vec<u64>,
     spare_ids: u64,
     last_handle: u64,
@@ -104,6 +111,7 @@ impl Node {
             had_other_names: false,
             lookup_denial: None,
             handles: Vec::new(),
+            was_entered: false,
             deleted_file: None,
         })
     }
@@ -147,24 +155,77 @@ impl Nodes {
 
     /// Counts one lookup of what is now at `path`. Also says whether the node is new.
     pub fn enter(&mut self, path: &Path, identity: Identity) -> (u64, bool) {
-        if let Some((id, node)) = self.at(path).filter(|(_, node)| node.identity == identity) {
-            node.lookups += 1;
-            let lookups = node.lookups;
-            self.journal.note(Record::Lookups { id, lookups });
+        if let Some((id, _)) = self.at(path).filter(|(_, node)| node.identity == identity) {
+            self.count_lookup(id);
             return (id, false);
         }
         self.unname(path);
+        let path: Arc<Path> = path.into();
+        let id = self.add(Arc::clone(&path), identity);
+        self.by_path.insert(Key(path), id);
+        (id, true)
+    }
+
+    /// Counts one lookup of a new file that has no name, and is decided by `path`.
+    pub fn enter_unnamed(&mut self, path: &Path, identity: Identity) -> u64 {
+        let id = self.add(path.into(), identity);
+        if let Some(node) = self.get(id) {
+            node.named = false;
+        }
+        self.journal.note(Record::Unnamed { id });
+        id
+    }
+
+    /// Gives `path` to the node that the pipe or socket there has under another name, if it has one.
+    pub fn join_pipe(&mut self, path: &Path, info: FileInfo) {
+        let Some(&id) = self.pipes.get(&info.identity) else { return };
+        // With one name and no other before, it is a new file that has got the inode number of a deleted one.
+        if info.link_count > 1 {
+            self.note_other_names(id);
+        }
+        if self.get(id).is_some_and(|node| node.had_other_names && node.identity == info.identity) {
+            self.give_name(id, path);
+        }
+    }
+
+    /// The node must not be a folder's.
+    pub fn give_name(&mut self, id: u64, path: &Path) {
+        let Some((old, is_named)) = self.get(id).map(|it| (Arc::clone(&it.path), it.named)) else {
+            return;
+        };
+        if is_named {
+            self.unname(&old);
+        }
+        self.unname(path);
+        self.name_again(&[id], &old, path);
+    }
+
+    fn add(&mut self, path: Arc<Path>, identity: Identity) -> u64 {
         let mut id = self.inode_number(identity.device, identity.inode);
         while id <= TOP || self.by_id.contains_key(&id) {
-            id = FIRST_SPARE_ID + self.spare_ids;
-            self.spare_ids += 1;
-            self.journal.note(self.counters());
+            id = self.take_spare_id();
         }
-        let node = Node::new(path.into(), identity, 1);
-        self.by_path.insert(Key(Arc::clone(&node.path)), id);
-        self.by_id.insert(id, node);
-        self.journal.note(Record::Node { id, identity, lookups: 1, path });
-        (id, true)
+        self.journal.note(Record::Node { id, identity, lookups: 1, path: &path });
+        self.by_id.insert(id, Node::new(path, identity, 1));
+        if is_a_pipe(identity) {
+            self.pipes.insert(identity, id);
+        }
+        id
+    }
+
+    /// `None` if the node is unknown.
+    pub fn count_lookup(&mut self, id: u64) -> Option<()> {
+        let node = self.by_id.get_mut(&id)?;
+        node.lookups += 1;
+        self.journal.note(Record::Lookups { id, lookups: node.lookups });
+        Some(())
+    }
+
+    pub fn take_spare_id(&mut self) -> u64 {
+        let id = FIRST_SPARE_ID + self.spare_ids;
+        self.spare_ids += 1;
+        self.journal.note(self.counters());
+        id
     }
 
     /// Makes a real folder the view's top. It is not saved, as such a view ends with its process.
@@ -185,6 +246,9 @@ impl Nodes {
         let node = self.by_id.remove(&id)?;
         if node.named {
             self.by_path.remove(node.path.as_os_str());
+        }
+        if self.pipes.get(&node.identity) == Some(&id) {
+            self.pipes.remove(&node.identity);
         }
         self.open_handles -= node.handles.len();
         node.handles.iter().for_each(|handle| self.note_closed(handle.number));
@@ -351,6 +415,10 @@ impl Nodes {
             }
         }
     }
+}
+
+fn is_a_pipe(identity: Identity) -> bool {
+    matches!(identity.format, libc::S_IFIFO | libc::S_IFSOCK)
 }
 
 /// A table ends with its last lock.

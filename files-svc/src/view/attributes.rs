@@ -11,7 +11,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
-use rustix::fs::{Access as AccessMode, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
+use rustix::fs::{
+    Access as AccessMode, AtFlags, CWD, FileType as Kind, OFlags, StatVfs, Timespec, Timestamps,
+};
 use rustix::io::Errno;
 
 use super::View;
@@ -19,12 +21,12 @@ use super::diverting::Located;
 use super::saving::Mutation;
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
-use crate::disk::{Identity, safe_mode};
+use crate::disk::{FileInfo, Identity, safe_mode};
 use crate::failure::{Failure, Result};
-use crate::lock;
 use crate::newly_created::NewlyCreated;
 use crate::nodes::{Nodes, TOP};
 use crate::pinned_file::PinnedFile;
+use crate::{edits, lock};
 
 /// How long the kernel may answer from a lookup, for every caller, without a new decision.
 const CACHE_TIME: Duration = Duration::from_secs(1);
@@ -80,7 +82,16 @@ impl View {
                 Err(failure) => return Err(failure),
             }
         }
-        self.enter(&path, &found.path, &found.pinned.metadata, lookup_denial)
+        let earlier = lock(&self.nodes).at(&path).map(|(id, node)| (id, node.identity));
+        let attributes = self.enter(&path, &found.path, &found.pinned.metadata, lookup_denial)?;
+        if let Some(((id, identity), replay)) = earlier.zip(self.replay.get())
+            && identity != found.pinned.identity()
+            && identity.format != libc::S_IFDIR
+        {
+            let edit = edits::Edit { replaced: Some(id), ..Default::default() };
+            replay.add([((parent, name.into()), edit)]);
+        }
+        Ok(attributes)
     }
 
     /// Counts a lookup, which the caller must pass on to the kernel.
@@ -96,6 +107,10 @@ impl View {
         }
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
+        nodes.join_pipe(
+            path,
+            FileInfo { identity: Identity::of(metadata), link_count: metadata.nlink() },
+        );
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
         nodes.set_lookup_denial(id, lookup_denial);
         nodes.save()?;
@@ -190,6 +205,8 @@ impl View {
             }
             if let Some(mode) = mode {
                 self.store_handles(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
+                // A search for hard links may have lifted a folder's mode, and would put the old one back.
+                let _search = pinned.metadata.is_dir().then(|| lock(&self.hard_links));
                 rustix::fs::chmod(pinned.handle_path(), safe_mode(mode, pinned.metadata.is_dir()))?;
             }
             if sets_times {
@@ -242,7 +259,7 @@ impl View {
                         change(pinned)
                     })
                 } else {
-                    change(pinned)
+                    self.as_own_change(&[path], Some(&pinned.file), || change(pinned))
                 }
             },
         )?;
@@ -260,6 +277,9 @@ impl View {
         }
         rustix::fs::access(pinned.handle_path(), mode)?;
         let folder = pinned.metadata.is_dir();
+        if let Some(node) = lock(&self.nodes).get(id) {
+            node.was_entered |= folder && mode.contains(AccessMode::EXEC_OK);
+        }
         let operation = if folder { Operation::ChangeDir } else { Operation::Exec };
         let access = mode
             .contains(AccessMode::EXEC_OK)
@@ -273,7 +293,7 @@ impl View {
     }
 
     /// Returns the attributes for a reply, and records that the kernel will have them.
-    fn report(&self, id: u64, metadata: &Metadata) -> Result<Attributes> {
+    pub(super) fn report(&self, id: u64, metadata: &Metadata) -> Result<Attributes> {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         if let Some(node) = nodes.get(id) {
@@ -298,7 +318,7 @@ impl View {
     }
 
     /// Attributes that say nothing about a file but its kind.
-    fn blank(&self, kind: FileType) -> FileAttr {
+    pub(super) fn blank(&self, kind: FileType) -> FileAttr {
         FileAttr {
             ino: INodeNo(TOP),
             size: 0,
@@ -317,6 +337,18 @@ impl View {
             blksize: 4096,
             flags: 0,
         }
+    }
+}
+
+pub(crate) fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Fifo => FileType::NamedPipe,
+        Kind::Socket => FileType::Socket,
+        Kind::CharacterDevice => FileType::CharDevice,
+        Kind::BlockDevice => FileType::BlockDevice,
+        Kind::RegularFile | Kind::Unknown => FileType::RegularFile,
     }
 }
 
