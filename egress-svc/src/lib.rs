@@ -25,6 +25,7 @@ pub mod fuzzing;
 mod gateway;
 mod git;
 mod headers;
+mod http1;
 mod limits;
 mod mcp_servers;
 mod meter;

@@ -54,6 +54,12 @@ pub const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 /// While no rule reads its size, a body is measured only if it is this small and this prompt.
 pub const QUICK_MEASURE_BYTES: usize = 256 << 10;
 pub const QUICK_MEASURE_PAUSE: Duration = Duration::from_millis(20);
+/// The pauses after which one more byte of a reply's fixed start is sent to a client that has closed its sending side,
+/// to learn whether it has left.
+pub const HALF_CLOSE_PROBES: [Duration; 3] =
+    [Duration::from_millis(500), Duration::from_millis(50), Duration::from_secs(2)];
+/// A client that closes its sending side during a reply is taken to have left if no more of it comes within this time.
+pub const HALF_CLOSE_SILENCE: Duration = Duration::from_secs(1);
 /// How long the rest of an unwanted body is discarded, so that its sender gets to read the answer.
 pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a model's reply is still read for its usage after the client has hung up, and how long

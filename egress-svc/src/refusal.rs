@@ -31,6 +31,8 @@ pub enum Refusal {
     Git { sentence: String, report: Vec<u8> },
     /// The request cannot be put into canonical form.
     Malformed(String),
+    /// The request's head is over a limit.
+    Oversized(String),
     /// A read of a path with a dot segment. This is the URL without it.
     SeeOther(String),
     /// No reply came, or it could not be recorded.
@@ -103,7 +105,11 @@ impl HardDeny {
 
 impl Refusal {
     pub fn malformed(cause: impl Display) -> Self {
-        Self::Malformed(printable(&format!("the gateway cannot forward this request: {cause}")))
+        Self::Malformed(cannot_forward(cause))
+    }
+
+    pub fn oversized(cause: impl Display) -> Self {
+        Self::Oversized(cannot_forward(cause))
     }
 
     pub fn unreachable(server: &Server, error: &(dyn Error + 'static)) -> Self {
@@ -189,6 +195,7 @@ impl Refusal {
                 )
             }
             Self::Malformed(cause) => (StatusCode::BAD_REQUEST, cause.clone()),
+            Self::Oversized(cause) => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, cause.clone()),
             Self::SeeOther(_) => (
                 StatusCode::SEE_OTHER,
                 "the gateway sends no path with a `.` or `..` segment; ask for it without".into(),
@@ -210,6 +217,10 @@ impl Refusal {
             ),
         }
     }
+}
+
+fn cannot_forward(cause: impl Display) -> String {
+    printable(&format!("the gateway cannot forward this request: {cause}"))
 }
 
 fn no_reply(server: &Server, error: &(dyn Error + 'static)) -> String {

@@ -33,6 +33,14 @@ pub(crate) fn normalise(text: &str) -> Cow<'_, str> {
     normal.into()
 }
 
+/// Writes each `%` that starts no escape as `%25`. A server that accepts such a sign reads it as itself.
+pub fn escape_strays(text: &str) -> Cow<'_, str> {
+    let Some((start, rest)) = text.split_once('%') else { return text.into() };
+    let sign = |piece| if split_escape(piece).is_some() { "%" } else { "%25" };
+    let pieces = rest.split('%').flat_map(|piece| [sign(piece), piece]);
+    std::iter::once(start).chain(pieces).collect::<String>().into()
+}
+
 /// Whether some `%` is not followed by two hexadecimal digits.
 pub(crate) fn has_broken_escape(text: &str) -> bool {
     text.split('%').skip(1).any(|piece| split_escape(piece).is_none())

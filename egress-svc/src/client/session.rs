@@ -3,8 +3,9 @@
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
-use http::header::{CONNECTION, EXPECT, HeaderValue};
-use http::{Method, Request, Response, Version};
+use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HeaderValue};
+use http::{Method, Request, Response, StatusCode, Version};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -12,6 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use super::accept;
 use crate::batching::Batching;
+use crate::http1::{ClientStream, Defect, Replies};
 use crate::peer::Peer;
 use crate::refusal::Refusal;
 use crate::target::Scope;
@@ -53,8 +55,13 @@ impl Session {
 
     async fn serve_http1(self: Arc<Self>, stream: Box<dyn Stream>) -> Result<(), BoxError> {
         let idle = self.peer.gateway.limits.idle;
-        let service = service_fn(move |request| Arc::clone(&self).answer(request));
+        let replies = Replies::default();
+        let stream = ClientStream::new(stream, replies.clone(), idle);
+        let service =
+            service_fn(move |request| Arc::clone(&self).answer_http1(replies.clone(), request));
         let connection = http1::Builder::new()
+            // The stream finds out whether the client has left.
+            .half_close(true)
             .timer(TokioTimer::new())
             .header_read_timeout(idle)
             .max_headers(limits::HEADERS)
@@ -96,6 +103,42 @@ impl Session {
         }
     }
 
+    async fn answer_http1(
+        self: Arc<Self>,
+        replies: Replies,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<ReplyBody>, StaleConnection> {
+        let is_connect = request.method() == Method::CONNECT;
+        // HTTP/1.0 has neither informational replies nor trailers.
+        let is_modern = request.version() == Version::HTTP_11;
+        if is_modern {
+            request.extensions_mut().insert(replies.clone());
+        }
+        let response = match replies.begin() {
+            Some(defect) => self.refuse_head(defect).await,
+            None => self.answer(request).await?,
+        };
+        let status = response.status();
+        let switches =
+            status == StatusCode::SWITCHING_PROTOCOLS || is_connect && status.is_success();
+        replies.finish(switches).await;
+        let is_chunked = is_modern && !response.headers().contains_key(CONTENT_LENGTH);
+        Ok(response
+            .map(|body| if is_chunked { replies.with_trailers(body).boxed_unsync() } else { body }))
+    }
+
+    async fn refuse_head(&self, defect: Defect) -> Response<ReplyBody> {
+        let refusal = match defect {
+            Defect::TooLarge => Refusal::oversized(defect),
+            _ => Refusal::malformed(defect),
+        };
+        // Where the proxy has a password, this client may not be in the box.
+        if self.peer.network.password.is_empty() {
+            self.peer.explain(&refusal).await;
+        }
+        refusal.into_response(false)
+    }
+
     async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
@@ -107,12 +150,14 @@ impl Session {
         let is_left_waiting = version == Version::HTTP_11
             && headers::lists(request.headers(), &EXPECT, "100-continue")
             && request.body().is_end_stream();
+        let replies = request.extensions().get::<Replies>().cloned();
         let mut response = match self.handle(request).await {
             Ok(response) => response,
             Err(Refusal::Stale(_)) if version != Version::HTTP_2 => {
                 return Err(StaleConnection);
             }
             Err(refusal) => {
+                replies.iter().for_each(Replies::withhold);
                 self.peer.explain(&refusal).await;
                 refusal.into_response(is_grpc)
             }

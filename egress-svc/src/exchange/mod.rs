@@ -11,7 +11,6 @@ pub mod websocket;
 
 use std::sync::Arc;
 
-use bulkhead_canonical::has_dot_segment;
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, Ending, Floor, HttpInput};
 use http::header::{ACCEPT_ENCODING, EXPECT};
@@ -23,6 +22,7 @@ use hyper::upgrade::OnUpgrade;
 use crate::credential::{Credential, Withheld, sigv4};
 use crate::decider::{Decider, NotPermitted, Permitted, TokenLog, ask};
 use crate::gateway::Gateway;
+use crate::http1::Replies;
 use crate::meter::Meter;
 use crate::peer::Peer;
 use crate::refusal::{HardDeny, Refusal};
@@ -79,7 +79,7 @@ pub async fn forward(
         upgrades: upgrade.is_some(),
         is_replayable: head.method.is_safe() && upload.is_end_stream(),
     };
-    let had_dot_segment = has_dot_segment(head.uri.path());
+    let had_dot_segment = normalise::has_dot_segment(&head);
     normalise::request(&mut head, &origin, upload.declared()).map_err(Refusal::malformed)?;
     let input = HttpInput {
         host: origin.server.host.clone(),
@@ -339,9 +339,10 @@ impl Exchange<'_> {
         upstreams: &Upstreams,
         route: &Route,
         options: ConnectOptions,
-        head: Parts,
+        mut head: Parts,
         mut upload: Upload,
     ) -> Result<(Permitted, Response<Incoming>), Refusal> {
+        let replies = head.extensions.remove::<Replies>();
         let server = &self.origin.server;
         let mut ending = Ending::Failed;
         let mut may_retry = true;
@@ -352,7 +353,9 @@ impl Exchange<'_> {
             };
             let copy = options.is_replayable.then(|| upload.empty_copy());
             permitted.begin(Some(self.meter.clone()));
-            let failure = match connection.send(head.clone(), upload).await {
+            let scrubbers = self.scrubbers.iter().cloned().chain(connection.scrubber()).collect();
+            let inform = reply::informer(replies.clone(), scrubbers, permitted.is_awaited());
+            let failure = match connection.send(head.clone(), upload, inform).await {
                 Ok(response) => {
                     self.scrubbers.extend(connection.scrubber());
                     if response.status() != StatusCode::SWITCHING_PROTOCOLS {

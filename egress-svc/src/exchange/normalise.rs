@@ -1,12 +1,17 @@
 //! Rewrites a request's head into the form that is both decided and sent.
 
-use bulkhead_canonical::canonical_path;
+use bulkhead_canonical::{canonical_path, percent};
 use http::Method;
 use http::header::{CONTENT_LENGTH, EXPECT, HOST, TRANSFER_ENCODING};
 use http::request::Parts;
 
 use crate::target::Origin;
 use crate::{BoxError, headers};
+
+/// Whether [`request`] will remove a `.` or `..` segment.
+pub fn has_dot_segment(head: &Parts) -> bool {
+    bulkhead_canonical::has_dot_segment(&percent::escape_strays(head.uri.path()))
+}
 
 /// `length` is the body's, if the client gave it.
 pub fn request(head: &mut Parts, origin: &Origin, length: Option<u64>) -> Result<(), BoxError> {
@@ -18,7 +23,7 @@ pub fn request(head: &mut Parts, origin: &Origin, length: Option<u64>) -> Result
     if !headers::is_absent_or_only(&head.headers, &TRANSFER_ENCODING, "chunked") {
         return Err("its transfer coding is not plain `chunked`; use Content-Encoding".into());
     }
-    let path = canonical_path(head.uri.path())?;
+    let path = canonical_path(&percent::escape_strays(head.uri.path()))?;
     head.uri = match head.uri.query() {
         Some(query) => format!("{path}?{query}").try_into()?,
         None => path.try_into()?,

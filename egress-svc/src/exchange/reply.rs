@@ -10,7 +10,7 @@ use http::header::{
     CONTENT_ENCODING, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING, UPGRADE,
 };
 use http::response::Parts;
-use http::{Response, StatusCode, Version};
+use http::{HeaderMap, Response, StatusCode, Version};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
@@ -21,7 +21,9 @@ use tokio::time::timeout;
 use super::{Exchange, counting, websocket};
 use crate::decider::Permitted;
 use crate::framing::Framing;
+use crate::http1::Replies;
 use crate::refusal::{HardDeny, MARKER, Refusal};
+use crate::scrub::Scrubber;
 use crate::{BoxError, ReplyBody, headers, limits, usage};
 
 type Piece = Result<Frame<Bytes>, BoxError>;
@@ -133,7 +135,7 @@ impl Exchange<'_> {
             (transfer_coded || !only(CONTENT_ENCODING, "identity")) && !body.is_end_stream()
         };
         // An object store returns objects unchanged, and repeats a signature only in an error.
-        let could_echo = |scrubber: &crate::scrub::Scrubber| {
+        let could_echo = |scrubber: &Scrubber| {
             !scrubber.keeps_length() || !head.status.is_success()
         };
         if is_compressed
@@ -179,6 +181,24 @@ impl Exchange<'_> {
             return Ok(Some(permitted));
         }
         finish(Some(permitted)).await.map(|()| None).map_err(Refusal::unrecorded)
+    }
+}
+
+/// Makes the function that passes a server's informational replies on. If history awaits the outcome, they are held
+/// until that is recorded, like the rest of the reply.
+pub(super) fn informer(
+    replies: Option<Replies>,
+    scrubbers: Vec<Scrubber>,
+    is_awaited: bool,
+) -> impl Fn(StatusCode, &HeaderMap) + Send + Sync + 'static {
+    move |status, headers| {
+        let Some(replies) = &replies else { return };
+        let mut headers = headers.clone();
+        headers::strip_hop_by_hop(&mut headers);
+        for scrubber in &scrubbers {
+            headers = scrubber.headers(&headers);
+        }
+        replies.inform(status, &headers, is_awaited);
     }
 }
 

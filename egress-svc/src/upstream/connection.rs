@@ -6,7 +6,7 @@ use http::header::{
     ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING,
 };
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -147,11 +147,13 @@ impl Connection {
         self.forwarder.as_ref()?.scrubber()
     }
 
-    /// `head` has a `Host`, a path for its target, and no header that frames the body but its length.
+    /// `head` has a `Host`, a path for its target, and no header that frames the body but its length. Over HTTP/1.1,
+    /// `inform` gets each informational reply but `100 Continue`, which hyper gives the client by itself.
     pub async fn send(
         &mut self,
         mut head: Parts,
         upload: Upload,
+        inform: impl Fn(StatusCode, &HeaderMap) + Send + Sync + 'static,
     ) -> Result<Response<Incoming>, SendFailure> {
         if let Err(error) = self.adapt(&mut head, &upload) {
             return Err(SendFailure { error, unsent: Some(upload), is_hang_up: false });
@@ -159,10 +161,17 @@ impl Connection {
         let mut request = Request::from_parts(head, upload);
         let consent =
             if self.is_multiplexed() { None } else { request.body_mut().wait_for_continue() };
-        if let Some(consent) = consent.clone() {
+        if consent.is_some() {
             request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
-            hyper::ext::on_informational(&mut request, move |_| _ = consent.try_send(true));
         }
+        let go_on = consent.clone();
+        hyper::ext::on_informational(&mut request, move |reply| {
+            if reply.status() != StatusCode::CONTINUE {
+                inform(reply.status(), reply.headers());
+            } else if let Some(go_on) = &go_on {
+                let _ = go_on.try_send(true);
+            }
+        });
         let sent = match &mut self.sender {
             Sender::Http1(sender) => sender.try_send_request(request).await,
             Sender::Http2(sender) => sender.try_send_request(request).await,
@@ -235,6 +244,9 @@ impl Connection {
 async fn start_http1(stream: Box<dyn Stream>) -> hyper::Result<Sender> {
     let (sender, connection) = http1::Builder::new()
         .preserve_header_case(true)
+        // Clients accept these old forms, and get them in today's.
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true)
         .max_headers(limits::HEADERS)
         .max_header_size(limits::HEAD_BYTES)
         .max_buf_size(limits::BUFFER_BYTES)
