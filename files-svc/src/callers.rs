@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_checkpoint::INIT_NAME;
+use bulkhead_checkpoint::{INIT_NAME, PYTHONS_INIT};
 use bulkhead_checkpoint::procfs::ProcFile;
 use bulkhead_checkpoint::proto::notice;
 use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
@@ -227,7 +227,8 @@ fn init_origin(folder: &OwnedFd) -> Option<Origin> {
     let command_line = read(folder, "cmdline")?;
     match String::from_utf8_lossy(&command_line).split('\0').collect::<Vec<_>>().as_slice() {
         [INIT_NAME, caller, sandbox, ""] => {
-            Some(Origin { caller: (*caller).into(), sandbox: sandbox.parse().ok()? })
+            let caller = if *caller == PYTHONS_INIT { "python" } else { caller };
+            Some(Origin { caller: caller.into(), sandbox: sandbox.parse().ok()? })
         }
         _ => None,
     }

@@ -110,7 +110,7 @@ impl Checkpoint {
     /// The client is waiting for its command, so a ticket is redeemed at once.
     fn admit(&self, placement: Placement) -> Result<Admission, Refusal> {
         match placement {
-            Placement::HandOver { ticket } => Ok(self.redeem(&ticket)),
+            Placement::HandOver { ticket, .. } => Ok(self.redeem(&ticket)),
             Placement::Here { .. } => Err(Refusal::NoSandbox),
         }
     }

@@ -4,7 +4,7 @@ use bulkhead_checkpoint::proto::exec_ruling::Ruling;
 use bulkhead_checkpoint::proto::shell_setup::{Agent, McpServer, Tool};
 use bulkhead_checkpoint::proto::to_python::Run;
 use bulkhead_checkpoint::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
-use bulkhead_checkpoint::{Permit, subcommand, text};
+use bulkhead_checkpoint::{Permit, read_granted, subcommand, text};
 
 use crate::error::{HandOverError, Refusal};
 use crate::job::{COULD_NOT_START, Command, Place, Submitted};
@@ -40,7 +40,10 @@ pub(crate) enum Placement {
         awaited: Vec<String>,
     },
     /// The process becomes an alias, which presents this ticket to start the command in another sandbox.
-    HandOver { ticket: String },
+    HandOver {
+ ticket: String,
+ /// The command will be in the alias's own process list.
+ is_beside: bool },
 }
 
 impl Checkpoint {
@@ -65,12 +68,15 @@ impl Checkpoint {
             interpreter,
             waiting,
         };
-        let (ruling, awaited) = match request.rule() {
+        let placement = request.rule();
+        let hides_arguments = matches!(placement, Ok(Placement::HandOver { is_beside: true, .. }));
+        let is_a_debugger = matches!(placement, Ok(Placement::Here { .. })) && request.is_a_debugger();
+        let (ruling, awaited) = match placement {
             Ok(Placement::Here { lineage, awaited }) => (Ruling::Run(lineage), awaited),
-            Ok(Placement::HandOver { ticket }) => (Ruling::HandOver(ticket), Vec::new()),
+            Ok(Placement::HandOver { ticket, .. }) => (Ruling::HandOver(ticket), Vec::new()),
             Err(refusal) => (Ruling::Refuse(refusal.to_string()), Vec::new()),
         };
-        ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling) }
+        ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling), is_a_debugger, hides_arguments }
     }
 }
 
@@ -122,6 +128,14 @@ impl ExecRequest<'_> {
                 self.hand_over(Err(HandOverError::AmbiguousServer { aliases: aliases.collect() }))
             }
         })
+    }
+
+    /// Whether the operator lets this program trace its children, which init then cannot.
+    fn is_a_debugger(&self) -> bool {
+        let granted = read_granted(&self.checkpoint.setup.granted_file).debuggers;
+        [self.program.name.as_bytes(), &self.exec.executable]
+            .iter()
+            .any(|name| granted.contains(&naming::base_name(name)))
     }
 
     fn is_the_agent_starting(&self) -> bool {
@@ -294,8 +308,11 @@ impl ExecRequest<'_> {
     /// Issues a ticket, and first records the commands of expired tickets as never started.
     fn hand_over(&self, delegated: DelegatedCommand) -> Result<Placement, Refusal> {
         self.checkpoint.record(self.checkpoint.tickets.expire(), COULD_NOT_START);
+        let is_beside = self.checkpoint.setup.python_joins_shell
+            && *self.place == Place::Shell
+            && delegated.as_ref().is_ok_and(|command| command.place == Place::Python);
         let ticket = self.checkpoint.tickets.issue(delegated).map_err(Refusal::Ticket)?;
-        Ok(Placement::HandOver { ticket })
+        Ok(Placement::HandOver { ticket, is_beside })
     }
 
     /// Refuses a spawn that has no sandbox to run in.

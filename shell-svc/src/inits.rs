@@ -66,6 +66,9 @@ impl Checkpoint {
                 .into_iter()
                 .find(|sandbox| place.is_shared() && sandbox.place == *place)
         };
+        if *place == Place::Python && self.setup.python_joins_shell {
+            self.sandbox_for(&Place::Shell, cwd.clone())?;
+        }
         let launcher = lock(&self.sandboxes.launcher);
         if let Some(sandbox) = shared() {
             return Ok(sandbox);
@@ -145,6 +148,11 @@ impl Checkpoint {
                 Some(from_init::Body::Ended(ended)) => self.workers.run(move || {
                     checkpoint.record(ended.awaited, ended.status);
                     answer_to.send(to_init::Body::Recorded(ended.pid));
+                }),
+                Some(from_init::Body::KernelRefusal(refusal)) => self.workers.run(move || {
+                    let pid = refusal.pid;
+                    checkpoint.log_kernel_refusal(&answer_to.place, refusal);
+                    answer_to.send(to_init::Body::Recorded(pid));
                 }),
                 Some(from_init::Body::Job(event)) => {
                     self.forward_status(sandbox, event, &descriptors)

@@ -10,6 +10,7 @@ mod error;
 mod exec_policy;
 mod inits;
 mod job;
+mod kernel_refusals;
 mod mcp;
 mod naming;
 mod notices;

@@ -107,6 +107,21 @@ pub const STANDALONE_VARIABLE: &str = "BULKHEAD_STANDALONE";
 /// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
 /// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.
 pub const INIT_NAME: &str = "bulkhead-init";
+/// What stands for the caller `python` there. That init is in the shell's process list, where `pgrep -f python` must
+/// not find it.
+pub const PYTHONS_INIT: &str = "scripts";
+
+impl v1::kernel_refusal::Kind {
+    /// It is logged as the rule `enforcement:<gate>`.
+    pub fn gate(self) -> &'static str {
+        match self {
+            Self::SystemCall => "system-call",
+            Self::NestedSandbox => "nested-sandbox",
+            Self::Debugger => "debugger",
+            Self::Gpu => "gpu",
+        }
+    }
+}
 
 #[cfg(test)]
 mod tests {

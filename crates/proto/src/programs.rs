@@ -25,3 +25,10 @@ pub const UTILITIES: &[&str] = &[
     // interpreters that Strands Box's shell has built in
     "lua", "python", "python3",
 ];
+
+/// Whether `--debugger` takes this as a program's name. A person may paste it, so it must need no quoting.
+pub fn is_plain_name(name: &str) -> bool {
+    name.len() <= 64
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._+-".contains(c))
+}

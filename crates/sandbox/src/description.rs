@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
 use bulkhead_service_spec::{NetworkAccess, Privileges};
+use rustix::process::Pid;
 
 /// Linux gives up resolving a path after this many links.
 const MAX_LINKS: usize = 40;
@@ -38,6 +39,25 @@ pub struct Sandbox {
     /// The pid of a child that a service may signal and wait for. Only the supervisor of a standalone
     /// service has one.
     pub child: Option<i32>,
+    /// Devices of the host, besides the harmless ones that every workload has.
+    pub devices: BTreeSet<PathBuf>,
+    /// What it can do in `/proc`, if it has that.
+    pub proc: Access,
+    pub processes: Processes,
+    /// Its `/dev/shm` is that of its network, and not its own.
+    pub shares_memory: bool,
+    /// Its first program is told of each system call that is refused, and answers it.
+    pub explains_calls: bool,
+}
+
+/// Which processes a workload can see and signal. It can trace or read only its own in any case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Processes {
+    Own,
+    /// Also those of a sandbox that joins it.
+    Shared,
+    /// It has the process ids and the System V objects of the sandbox whose first process this is, and ends with that.
+    Joins(Pid),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -124,6 +144,11 @@ impl Sandbox {
             is_extensible: false,
             has_a_runtime: false,
             child: None,
+            devices: BTreeSet::new(),
+            proc: Access::Read,
+            processes: Processes::Own,
+            shares_memory: false,
+            explains_calls: false,
         }
     }
 

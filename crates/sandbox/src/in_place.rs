@@ -151,6 +151,6 @@ impl Enclosure {
             leave.map_err(SandboxError::DropPrivileges)?;
             os::confine(sandbox, self.backend)
         };
-        launch.exec_if(confine().map(confined), failed)
+        launch.exec_if(confine().map(confined).map(|()| None::<std::os::fd::OwnedFd>), failed)
     }
 }

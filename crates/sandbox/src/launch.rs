@@ -1,7 +1,7 @@
 //! The first and the last step of starting a program in a sandbox, whatever confines it.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use bulkhead_proto::text;
@@ -16,21 +16,22 @@ pub struct Launch<'a> {
     pub argv: Vec<Vec<u8>>,
     /// Its whole environment.
     pub env: &'a [Vec<u8>],
-    /// Standard input, output and error, the only descriptors that it gets.
+    /// Standard input, output and error. It gets no other descriptor of the caller's.
     pub stdio: [BorrowedFd<'a>; 3],
     /// It starts with signal N ignored if bit N-1 is set.
     pub ignored_signals: u64,
 }
 
 impl Launch<'_> {
+    /// `confined` may bring one more descriptor for the program.
     pub(crate) fn exec_if(
         &self,
-        confined: Result<(), SandboxError>,
+        confined: Result<Option<impl AsFd>, SandboxError>,
         failed: impl FnOnce(SandboxError),
     ) -> ! {
-        let Err(error) = confined.and_then(|()| {
+        let Err(error) = confined.and_then(|more| {
             sys::reset_signals(self.ignored_signals);
-            let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
+            let descriptors: Vec<_> = (0..).zip(self.stdio.into_iter().chain(more.as_ref().map(AsFd::as_fd))).collect();
             sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
                 .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
         });

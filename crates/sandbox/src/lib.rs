@@ -18,7 +18,7 @@ mod signals;
 pub mod sys;
 
 pub use backend::{Backend, LandlockAbi, Listeners, Ports, Side, VIEW, tmp_in};
-pub use description::{Access, Mount, Network, Sandbox, SandboxKind, links_along};
+pub use description::{Access, Mount, Network, Processes, Sandbox, SandboxKind, links_along};
 pub use enclosure::Enclosure;
 pub use error::SandboxError;
 pub use in_place::{MEMBER, RuntimeDir};

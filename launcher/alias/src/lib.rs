@@ -32,6 +32,8 @@ pub const BOX_FAILED: u8 = 125;
 
 /// The prefix of the `argv[0]` that init gives an alias. A ticket follows it.
 const TICKET_PREFIX: &str = "bulkhead-alias:";
+/// Follows the ticket of an alias whose arguments init has dropped, if they had an operand.
+const HAD_AN_OPERAND: &str = "+";
 
 pub fn main() -> ExitCode {
     let name = text::as_text(std::env::args_os().next().unwrap_or_default());
@@ -51,13 +53,12 @@ pub fn main() -> ExitCode {
         return ExitCode::from(2);
     };
     let args: Vec<_> = std::env::args_os().skip(1).map(text::bytes).collect();
-    let is_option =
-        |word: &Vec<u8>| word.starts_with(b"--") || word.starts_with(b"-") && !word.contains(&b'c');
     let ticket = name.strip_prefix(TICKET_PREFIX);
     // The program's own name follows a ticket.
-    let kind = ClientKind::Alias { bare: args.iter().skip(ticket.iter().count()).all(is_option) };
+    let bare = !name.ends_with(HAD_AN_OPERAND) && !has_an_operand(args.iter().skip(ticket.iter().count()));
+    let kind = ClientKind::Alias { bare };
     let command = match ticket {
-        Some(ticket) => attach::Command::Ticket(ticket.into()),
+        Some(ticket) => attach::Command::Ticket(ticket.trim_end_matches(HAD_AN_OPERAND).into()),
         None => attach::Command::Call(Call {
             // A login shell's name starts with a dash.
             typed: name.trim_start_matches('-').into(),
@@ -73,6 +74,11 @@ pub fn main() -> ExitCode {
             ExitCode::from(BOX_FAILED)
         }
     }
+}
+
+fn has_an_operand(mut args: impl Iterator<Item = impl AsRef<[u8]>>) -> bool {
+    let is_option = |word: &[u8]| word.starts_with(b"--") || word.starts_with(b"-") && !word.contains(&b'c');
+    args.any(|word| !is_option(word.as_ref()))
 }
 
 fn stand_in(

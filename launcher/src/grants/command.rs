@@ -46,6 +46,12 @@ pub(crate) struct Flags {
     /// Let gh use your log-in, for all that it can do on github.com
     #[arg(long)]
     gh: bool,
+    /// Let this program, such as gdb or strace, trace the programs that it starts
+    #[arg(long, value_name = "PROGRAM", value_delimiter = ',')]
+    debugger: Vec<String>,
+    /// Let the box use this machine's GPUs, from its next start
+    #[arg(long)]
+    gpu: bool,
 }
 
 #[derive(Args)]
@@ -93,7 +99,7 @@ pub(crate) struct Scope<'a> {
 
 impl Flags {
     pub fn grants(&self, host_env: &HostEnv) -> Result<Vec<Grant>> {
-        let Self { read, write, host_port, env, tunnel, push, remote, gh } = self;
+        let Self { read, write, host_port, env, tunnel, push, remote, gh, debugger, gpu } = self;
         let flags = [
             ("--read", read),
             ("--write", write),
@@ -102,12 +108,14 @@ impl Flags {
             ("--tunnel", tunnel),
             ("--push", push),
             ("--remote", remote),
+            ("--debugger", debugger),
         ];
         let pairs =
             flags.into_iter().flat_map(|(flag, values)| values.iter().map(move |it| [flag, it]));
         pairs
             .map(|words| Grant::parse(&words, host_env))
             .chain(gh.then_some(Ok(Grant::Gh)))
+            .chain(gpu.then_some(Ok(Grant::Gpu)))
             .collect()
     }
 }
@@ -142,6 +150,9 @@ pub(crate) fn allow(Allow { named, time, list }: &Allow) -> Result<ExitCode> {
     if let Some(word) = named.hosts.iter().find(|word| host_env.cwd.join(word).exists()) {
         let fix = format!("pass --read or --write; for a host of that name, write https://{word}");
         return Err(format!("{word} is a file or a folder\n  fix: {fix}").into());
+    }
+    if time.is_some() && grants.contains(&Grant::Gpu) {
+        return Err("a running box cannot be made to give a GPU back\n  fix: leave --for out, or pass --gpu to one run".into());
     }
     let scope = named.scope(&host_env)?;
     let grants = scope.remember(&grants, time.map(|time| SystemTime::now() + time))?;

@@ -7,6 +7,7 @@ use bulkhead_config::{HostEnv, literal};
 use bulkhead_preset::{Host, shown};
 use bulkhead_proto::GH_HOSTS;
 use bulkhead_proto::address::is_closed;
+use bulkhead_proto::programs::is_plain_name;
 
 use crate::Result;
 
@@ -35,6 +36,9 @@ pub(crate) enum Grant {
     /// A URL with no password, which is then taken as one of the user's remotes.
     Remote(String),
     Gh,
+    /// A program, by the name of its file, that may trace what it starts.
+    Debugger(String),
+    Gpu,
 }
 
 impl Grant {
@@ -61,6 +65,9 @@ impl Grant {
                     .to_string(),
             ),
             ["--gh"] => Self::Gh,
+            ["--debugger", name] if is_plain_name(name) => Self::Debugger(name.into()),
+            ["--debugger", _] => return Err("--debugger takes a program's name without its folder, such as gdb".into()),
+            ["--gpu"] => Self::Gpu,
             ["--tunnel", text] => {
                 match host(text)? {
                     host if host.has_a_port() && ![80, 443].contains(&host.port()) => {
@@ -94,6 +101,8 @@ impl Grant {
             Self::Push(pattern) => ("--push", pattern.clone()),
             Self::Remote(url) => ("--remote", url.clone()),
             Self::Gh => return vec!["--gh".into()],
+            Self::Debugger(name) => ("--debugger", name.clone()),
+            Self::Gpu => return vec!["--gpu".into()],
         };
         vec![flag.into(), value]
     }
@@ -120,10 +129,17 @@ impl Grant {
 
     /// What the operator may not expect it to cover.
     pub fn caveat(&self) -> Option<&'static str> {
-        (*self == Self::Gh).then_some(
-            "--gh lets the box do on github.com all that your gh log-in can, in every repository. That includes merging \
-             and moving branches through the API, which no rule on git:push sees.",
-        )
+        match self {
+            Self::Gh => Some(
+                "--gh lets the box do on github.com all that your gh log-in can, in every repository. That includes \
+                 merging and moving branches through the API, which no rule on git:push sees.",
+            ),
+            Self::Debugger(_) => Some(
+                "no rule on commands sees what a debugger starts. Rules on files, requests and pushes still do.",
+            ),
+            Self::Gpu => Some("--gpu lets the box call the GPU's driver in the kernel, which no rule sees."),
+            _ => None,
+        }
     }
 
     pub fn with_path(self, change: impl FnOnce(&Path) -> PathBuf) -> Self {
@@ -215,7 +231,7 @@ impl Grant {
                     "when {{ context.input.port == 443 && {GH_HOSTS:?}.contains(context.input.host) }}"
                 ),
             ),
-            Self::Variable(_) => return String::new(),
+            Self::Variable(_) | Self::Debugger(_) | Self::Gpu => return String::new(),
         };
         let id = escaped(&self.words(host_env).join(" "));
         let unmask = if is_a_file && matches!(self, Self::Read(_)) { " @unmask" } else { "" };
@@ -295,7 +311,8 @@ mod tests {
     #[test]
     fn whatever_is_accepted_is_read_back_and_is_one_rule() {
         let host_env = HostEnv::from_environment().unwrap();
-        let flags: [&[&str]; 9] = [
+        let flags: [&[&str]; 10] = [
+            &["--debugger"],
             &["--push"],
             &["--remote"],
             &[],

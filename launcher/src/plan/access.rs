@@ -10,7 +10,7 @@ use super::{Networks, lies_in, outermost, overlap};
 use crate::context::LaunchContext;
 
 pub(super) const AGENT: &str = "agent";
-pub(super) const SHELL: &str = "shell";
+pub(crate) const SHELL: &str = "shell";
 pub(crate) const PYTHON: &str = "python";
 const PROGRAMS: &str = "programs";
 

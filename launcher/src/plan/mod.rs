@@ -3,6 +3,7 @@
 mod access;
 mod aliases;
 mod extension;
+pub(crate) mod gpu;
 mod networks;
 mod portable;
 mod program;
@@ -24,7 +25,7 @@ use bulkhead_proto::text;
 use bulkhead_proto::v1::NamedPath;
 use bulkhead_sandbox::tmp_in;
 
-pub(crate) use access::{Caller, Kind, PYTHON};
+pub(crate) use access::{Caller, Kind, PYTHON, SHELL};
 pub(crate) use networks::Networks;
 pub(crate) use program::Program;
 pub use runners::CACHES as SERVER_CACHES;

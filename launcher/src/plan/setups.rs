@@ -278,6 +278,7 @@ impl Plan<'_> {
                 .then(bulkhead_preset::agent_utilities),
             steps_file: self.steps_file(),
             granted_file: granted_file_of(self.context, Service::SHELL),
+            python_joins_shell: self.python_joins_shell(),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
             python_socket: self.context.inside(python::SOCKET),

@@ -9,8 +9,9 @@ use bulkhead_config::Process;
 use bulkhead_sandbox::{Access, Sandbox, SandboxKind, VIEW, links_along};
 use bulkhead_service_spec::python;
 
-use super::access::{Kind, PYTHON};
-use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners};
+use super::access::{Kind, PYTHON, SHELL};
+use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, gpu, runners};
+use crate::grants::Grant;
 
 /// How many entries of each granted folder are searched for sockets and pipes, where Landlock cannot guard them.
 const MAX_SEARCHED: usize = 50_000;
@@ -20,6 +21,11 @@ impl Plan<'_> {
         let mut sandbox = self.outline(caller);
         sandbox.kind = SandboxKind::Workload { reserved: reserved.clone() };
         sandbox.is_extensible = self.context.can_extend_the_view() && !caller.governed.is_empty();
+        sandbox.shares_memory = !caller.kind.is_a_leaf();
+        sandbox.explains_calls = self.has_own_tracing();
+        if caller.kind != Kind::Tool && self.context.first_grants.grants.contains(&Grant::Gpu) {
+            gpu::show_in(&mut sandbox);
+        }
         let hides_sockets =
             self.context.host.backend.landlock().is_some_and(|it| !it.guards_sockets());
         for grant in
@@ -35,6 +41,16 @@ impl Plan<'_> {
             }
         }
         sandbox
+    }
+
+    /// Whether Python's sandbox has the shell's process ids. A rule that gives it a network of its own keeps it apart.
+    pub fn python_joins_shell(&self) -> bool {
+        self.has_own_tracing() && self.networks.of(PYTHON) == self.networks.of(SHELL)
+    }
+
+    /// Whether the inits trace, and report to the shell checkpoint that comes with Bulkhead.
+    pub fn has_own_tracing(&self) -> bool {
+        !self.context.host.is_portable() && !self.context.config.checkpoints.contains_key(SHELL)
     }
 
     /// The children of `/tmp` under which some sandbox shows a part of the host.

@@ -6,6 +6,8 @@ use bulkhead_audit_log::names::{DEFAULT_DENY, HELD_FOR_REVIEW, MASKED, RULE_IS_I
 use bulkhead_audit_log::{Decision, Lack, allow_command};
 use bulkhead_preset::Host;
 use bulkhead_proto::address::is_closed;
+use bulkhead_proto::programs::is_plain_name;
+use bulkhead_proto::v1::kernel_refusal::Kind;
 use bulkhead_service_spec::Service;
 
 const GROUPS_SHOWN: usize = 8;
@@ -173,6 +175,9 @@ fn cause(denial: &Decision) -> String {
 
 /// How to allow what was denied, or `None` where no setting helps.
 fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
+    if let Some(flag) = flag_for_the_kernel(denial) {
+        return Some(if rules.is_of_a_project { format!("bulkhead allow {flag}") } else { flag });
+    }
     let names_its_file = denial.description.as_ref().is_some_and(|it| it.contains(RULE_IS_IN));
     let is_a_default = rules.has_defaults && !names_its_file;
     let lack = match (denial.cause.as_str(), denial.rule.as_str()) {
@@ -225,6 +230,15 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         }
         _ => None,
     }
+}
+
+/// The grant that lifts a refusal of the kernel's, if one does.
+fn flag_for_the_kernel(denial: &Decision) -> Option<String> {
+    let gate = denial.rule.strip_prefix("enforcement:")?;
+    if gate == Kind::Debugger.gate() && is_plain_name(&denial.resource) {
+        return Some(format!("--debugger {}", denial.resource));
+    }
+    (gate == Kind::Gpu.gate()).then(|| "--gpu".into())
 }
 
 /// Extracts the reset command with which the decider ends a sticky rule's description.

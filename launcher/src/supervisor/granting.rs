@@ -23,7 +23,7 @@ use prost::Message;
 use super::children::Children;
 use crate::grants::{Grant, Grants, InForce};
 use crate::paths::{GRANTS_SOCKET, granted_file};
-use crate::plan::{Plan, services};
+use crate::plan::{Plan, gpu, services};
 use crate::{Result, changes};
 
 const GH_VARIABLE: &str = "GH_TOKEN";
@@ -269,7 +269,11 @@ impl Granting {
                     for_shell.variables.push(variable);
                     for_gateway.gh = true;
                 }),
-                Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) | Grant::Push(_) => {
+                Grant::Debugger(name) => self.check_is_own(Service::SHELL).map(|()| {
+                    for_shell.debuggers.push(name.clone());
+                }),
+                Grant::Gpu if gpu::devices().is_empty() => Err("this machine has no GPU device".into()),
+                Grant::Gpu | Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) | Grant::Push(_) => {
                     Ok(())
                 }
             };
@@ -281,6 +285,11 @@ impl Granting {
                     error.lines().next().unwrap_or_default()
                 ));
             }
+        }
+        match [&context.first_grants, wanted].map(|it| it.grants.contains(&Grant::Gpu)) {
+            [false, true] => warnings.push("a running box gets the GPU only at its next start".into()),
+            [true, false] => warnings.push("a running box keeps the GPU until it ends".into()),
+            _ => {}
         }
         for path in
             [&*self.config.workspace].into_iter().chain(wanted.paths().filter(|it| it.exists()))

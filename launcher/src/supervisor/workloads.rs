@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
 
 use bulkhead_proto::v1::{BuildSandbox, FromInit, InitSetup, SandboxBuilt, from_init};
-use bulkhead_proto::{Channel, ChannelError, INIT_NAME, text};
-use bulkhead_sandbox::{Enclosure, Launch, tmp_in};
+use bulkhead_proto::{Channel, ChannelError, INIT_NAME, PYTHONS_INIT, text};
+use bulkhead_sandbox::{Enclosure, Launch, Processes, tmp_in};
 use bulkhead_service_spec::Service;
 use rustix::process::Pid;
 
@@ -14,7 +14,7 @@ use super::children::Children;
 use super::prepare_dirs;
 use crate::Result;
 use crate::limits::LimitEnforcer;
-use crate::plan::{ALIAS, Kind, PYTHON, Plan};
+use crate::plan::{ALIAS, Kind, PYTHON, Plan, SHELL};
 
 const MAX_SANDBOXES: usize = 256;
 
@@ -132,6 +132,15 @@ impl<'a> Workloads<'a> {
             table.recheck()?;
         }
         let mut sandbox = plan.sandbox(caller, &self.reserved);
+        if plan.python_joins_shell() {
+            let shell = children.inits.iter().find(|(_, init)| init.caller == SHELL);
+            sandbox.processes = match (caller.name.as_str(), shell) {
+                (SHELL, _) => Processes::Shared,
+                (PYTHON, Some((shell, _))) => Processes::Joins(*shell),
+                _ => Processes::Own,
+            };
+        }
+        let shares_processes = sandbox.processes != Processes::Own;
         // A tool can enter its caller's folder, even if it can see nothing there.
         let cwd = text::path(&request.cwd);
         if caller.kind == Kind::Tool
@@ -149,7 +158,7 @@ impl<'a> Workloads<'a> {
             program: Path::new(&alias),
             argv: vec![
                 INIT_NAME.into(),
-                request.caller.clone().into(),
+                if caller.name == PYTHON { PYTHONS_INIT } else { &request.caller }.into(),
                 request.id.to_string().into(),
             ],
             env: &[],
@@ -171,6 +180,7 @@ impl<'a> Workloads<'a> {
             let setup = InitSetup {
                 trace_descendants,
                 single_job,
+                shares_processes,
                 leaves_denials,
                 untraced: plan.context.host.is_portable(),
                 ..self.enforcer.add_limits_to(setup)
@@ -183,7 +193,7 @@ impl<'a> Workloads<'a> {
             // The child is about to wait on the view, and only the loss of these could free it if the
             // supervisor were killed meanwhile.
             children.services.clear();
-            if caller.name == PYTHON && !plan.context.host.is_portable() {
+            if caller.name == PYTHON && !shares_processes && !plan.context.host.is_portable() {
                 number_pids_apart();
             }
         };
@@ -200,7 +210,7 @@ impl<'a> Workloads<'a> {
     }
 }
 
-/// Makes Python's sandbox number its pids from a different range. A command line mixes the shell's processes with
+/// Makes a Python sandbox that has pids of its own number them from a different range. A command line mixes the shell's processes with
 /// Python's, and a pid that one wrote down must not be taken for one of the other's. This is best effort, since a
 /// kernel may lack the setting.
 fn number_pids_apart() {

@@ -68,9 +68,9 @@ impl Confinement {
         if let SandboxKind::Workload { .. } = self.sandbox.kind {
             // Landlock keeps another process's memory, variables and descriptors closed.
             rules.push((Path::new("/proc"), READ));
-            let devices = layout::DEVICES.into_iter().filter(|path| *path != "/dev/tty");
-            rules
-                .extend(devices.map(|path| (Path::new(path), CHANGE_CONTENT | AccessFs::ReadFile)));
+            let harmless = layout::DEVICES.into_iter().filter(|path| *path != "/dev/tty");
+            let devices = harmless.map(Path::new).chain(self.sandbox.devices.iter().map(|it| &**it));
+            rules.extend(devices.map(|path| (path, CHANGE_CONTENT | AccessFs::ReadFile)));
         }
         rules
     }

@@ -106,6 +106,11 @@ impl Enclosure {
         crate::tmp_in(&self.runtime_dir, network)
     }
 
+    /// The same for `/dev/shm`, in the workloads that share it.
+    pub(super) fn shared_memory(&self, network: usize) -> PathBuf {
+        self.runtime_dir.join(format!("shm{network}"))
+    }
+
     /// Mounts a `/proc` that shows the box's processes under the pids that this process knows.
     pub fn mount_proc(&self, place: &Path) -> Result<(), SandboxError> {
         fs::create_dir(place)
@@ -113,12 +118,13 @@ impl Enclosure {
             .map_err(SandboxError::Proc)
     }
 
-    /// Makes the next network for workloads, and the `/tmp` that goes with it.
+    /// Makes the next network for workloads, and the `/tmp` and `/dev/shm` that go with it.
     pub fn open_network(&mut self, ports: &Ports<'_>) -> Result<Listeners, SandboxError> {
-        let tmp = self.tmp(self.networks.len());
-        fs::create_dir(&tmp)
-            .and_then(|()| Ok(mount("tmpfs", &tmp, "tmpfs", INERT, c"mode=1777")?))
-            .map_err(SandboxError::mount(&tmp))?;
+        for folder in [self.tmp(self.networks.len()), self.shared_memory(self.networks.len())] {
+            fs::create_dir(&folder)
+                .and_then(|()| Ok(mount("tmpfs", &folder, "tmpfs", INERT, c"mode=1777")?))
+                .map_err(SandboxError::mount(&folder))?;
+        }
         let (namespace, listeners) = network::open(ports).map_err(SandboxError::Network)?;
         self.networks.push(namespace);
         Ok(listeners)

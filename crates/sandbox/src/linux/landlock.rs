@@ -18,7 +18,7 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use super::layout::{Entry, Layout};
 use super::root::{is_folder, open_exact};
 use super::sys;
-use crate::{Access, LandlockAbi, Network, Sandbox, SandboxError, SandboxKind};
+use crate::{Access, LandlockAbi, Network, Processes, Sandbox, SandboxError, SandboxKind};
 
 /// The first ABI that lets a file be moved between folders.
 const OLDEST: u32 = 2;
@@ -130,8 +130,11 @@ pub(super) fn restrict(
             // Workloads that share a network share its abstract sockets. The host's are not for them.
             let scopes = if sandbox.network == Network::Host {
                 BitFlags::all()
-            } else {
+            } else if sandbox.processes == Processes::Own {
                 Scope::Signal.into()
+            } else {
+                // The pid namespace alone keeps their signals from the rest of the box.
+                BitFlags::empty()
             };
             (!(CHANGE_CONTENT | AccessFs::ReadFile), scopes)
         }
@@ -191,8 +194,8 @@ pub(super) fn rights_of(access: Access) -> Rights {
 fn rights(entry: &Entry) -> Option<Rights> {
     Some(match entry {
         Entry::Bind { access, .. } => rights_of(*access),
-        Entry::Proc => READ,
-        Entry::SharedMemory => rights_of(Access::Write),
+        Entry::Proc(access) => rights_of(*access),
+        Entry::SharedMemory(_) => rights_of(Access::Write),
         Entry::Device | Entry::Terminals => CHANGE_CONTENT | AccessFs::ReadFile,
         Entry::Mask | Entry::Folder | Entry::Link(_) => return None,
     })

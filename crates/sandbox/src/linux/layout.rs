@@ -28,8 +28,9 @@ pub(super) enum Entry {
     Device,
     Folder,
     Link(PathBuf),
-    Proc,
-    SharedMemory,
+    Proc(Access),
+    /// A new folder, or this one.
+    SharedMemory(Option<PathBuf>),
     Terminals,
 }
 
@@ -38,7 +39,7 @@ pub(super) type Layout = BTreeMap<PathBuf, Entry>;
 
 pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
     let mut layout = Layout::new();
-    add_standard_entries(&mut layout, &sandbox.kind, tmp);
+    add_standard_entries(&mut layout, sandbox, tmp);
     if sandbox.has_a_runtime {
         layout.extend(
             DEVICES
@@ -46,7 +47,7 @@ pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
                 .filter(|path| **path != "/dev/tty")
                 .map(|path| (path.into(), Entry::Device)),
         );
-        layout.insert("/dev/shm".into(), Entry::SharedMemory);
+        layout.insert("/dev/shm".into(), Entry::SharedMemory(None));
     }
 
     let mut binds = BTreeMap::new();
@@ -103,21 +104,28 @@ pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
     layout
 }
 
-fn add_standard_entries(layout: &mut Layout, kind: &SandboxKind, tmp: &Path) {
-    match kind {
+pub(super) fn share_memory(layout: &mut Layout, folder: PathBuf) {
+    if let Some(Entry::SharedMemory(source)) = layout.get_mut(Path::new("/dev/shm")) {
+        *source = Some(folder);
+    }
+}
+
+fn add_standard_entries(layout: &mut Layout, sandbox: &Sandbox, tmp: &Path) {
+    match &sandbox.kind {
         SandboxKind::Workload { reserved } => {
             layout.extend(DEVICES.map(|path| (path.into(), Entry::Device)));
+            layout.extend(sandbox.devices.iter().map(|path| (path.clone(), Entry::Device)));
             layout.extend(
                 DEVICE_LINKS.map(|(path, target)| (path.into(), Entry::Link(target.into()))),
             );
             layout.insert("/dev/pts".into(), Entry::Terminals);
-            layout.insert("/dev/shm".into(), Entry::SharedMemory);
-            layout.insert("/proc".into(), Entry::Proc);
+            layout.insert("/dev/shm".into(), Entry::SharedMemory(None));
+            layout.insert("/proc".into(), Entry::Proc(sandbox.proc));
             layout.insert("/tmp".into(), Entry::Bind { source: tmp.into(), access: Access::Full });
             layout.extend(reserved.iter().map(|path| (path.clone(), Entry::Mask)));
         }
         SandboxKind::Service(Privileges { sees_processes: true, .. }) => {
-            drop(layout.insert("/proc".into(), Entry::Proc))
+            drop(layout.insert("/proc".into(), Entry::Proc(Access::Read)))
         }
         SandboxKind::Service(_) => {}
     }

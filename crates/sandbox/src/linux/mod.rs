@@ -13,8 +13,10 @@ mod layout;
 mod netlink;
 mod network;
 mod pid_limit;
+mod refused_calls;
 mod resource_limits;
 mod root;
+pub mod scheduling;
 mod seccomp;
 mod spawn;
 pub mod sys;
@@ -24,6 +26,7 @@ pub use self::landlock::JobRules;
 pub use confinement::{Confinement, keep_children_traced};
 pub use enclosure::{Enclosure, View};
 pub use pid_limit::PidLimit;
+pub use refused_calls::{Purpose, RefusedCalls};
 pub use resource_limits::ResourceLimits;
 
 pub use crate::LandlockAbi;

@@ -48,7 +48,7 @@ pub(super) fn enter(layout: &Layout, runtime_dir: &Path) -> Result<(), SandboxEr
             continue;
         }
         builder.apply(path, entry, is_in_scaffold).map_err(|error| match entry {
-            Entry::Proc => SandboxError::Proc(error),
+            Entry::Proc(_) => SandboxError::Proc(error),
             _ => SandboxError::mount(path)(error),
         })?;
     }
@@ -71,11 +71,13 @@ impl Builder<'_> {
                 let (folder, name) = self.make_parent(path)?;
                 return Ok(symlinkat(target, folder, name)?);
             }
-            // Read-only, because root may write /proc/sys without any capability.
-            Entry::Proc => {
-                new_mount("proc", &[], INERT | READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC)?
+            // Usually read-only, because root may write /proc/sys without any capability.
+            Entry::Proc(access) => {
+                let flags = INERT | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+                new_mount("proc", &[], if access.writes() { flags } else { flags | READ_ONLY })?
             }
-            Entry::SharedMemory => new_mount("tmpfs", &[("mode", "1777")], INERT)?,
+            Entry::SharedMemory(Some(source)) => bind(source, INERT)?,
+            Entry::SharedMemory(None) => new_mount("tmpfs", &[("mode", "1777")], INERT)?,
             Entry::Terminals => {
                 let options = [("ptmxmode", "0666"), ("mode", "0600")];
                 new_mount("devpts", &options, MountAttrFlags::MOUNT_ATTR_NOSUID)?

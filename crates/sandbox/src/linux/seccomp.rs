@@ -10,13 +10,26 @@ use seccompiler::{
     SeccompRule, apply_filter, sock_filter,
 };
 
+use super::RefusedCalls;
 use crate::{Sandbox, SandboxKind};
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 type Result<T> = std::result::Result<T, seccompiler::Error>;
 
+pub(super) const NEW_NAMESPACES: c_int = CLONE_NEWUSER
+    | CLONE_NEWNS
+    | CLONE_NEWPID
+    | CLONE_NEWNET
+    | CLONE_NEWIPC
+    | CLONE_NEWUTS
+    | CLONE_NEWCGROUP;
+
+macro_rules! with_names {
+    ($($call:ident,)*) => { &[$(($call, stringify!($call))),*] };
+}
+
 #[rustfmt::skip]
-const WORKLOAD_REFUSED: &[c_long] = &[
+const WORKLOAD_REFUSED: &[(c_long, &str)] = with_names![
     // Changing what the sandbox sees.
     SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_setns, SYS_open_tree, SYS_move_mount,
     SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr, SYS_open_by_handle_at,
@@ -126,6 +139,43 @@ pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
     }
 }
 
+/// Restricts a workload in the same way, and has each refusal reported. Returns `None` where the kernel reports none.
+pub(super) fn restrict_and_report() -> Result<Option<RefusedCalls>> {
+    apply_filter(&absent_calls())?;
+    let mut rules = workload_refusals()?;
+    // Once init had gone, a listener of the workload's own could let the refused calls go on.
+    let listens = SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    let listens = condition(1, SeccompCmpOp::MaskedEq(listens), listens as c_int)?;
+    let filters = condition(0, SeccompCmpOp::Eq, SECCOMP_SET_MODE_FILTER as c_int)?;
+    rules.insert(SYS_seccomp, vec![SeccompRule::new(vec![filters, listens])?]);
+    // Tracing is reported and not refused. Init cannot wait for itself, and is known by an option that it sets.
+    let mut tracing = any_of(0, &[PTRACE_TRACEME as c_int, PTRACE_ATTACH as c_int])?;
+    tracing.push(SeccompRule::new(vec![
+        condition(0, SeccompCmpOp::Eq, PTRACE_SEIZE as c_int)?,
+        condition(3, SeccompCmpOp::MaskedEq(PTRACE_O_EXITKILL as u64), 0)?,
+    ])?);
+    rules.insert(SYS_ptrace, tracing);
+
+    // seccompiler has no name for this verdict, so it takes the place of another.
+    let mut filter = compile(rules, SeccompAction::Allow, SeccompAction::Trap)?;
+    for step in &mut filter {
+        if u32::from(step.code) == BPF_RET | BPF_K && step.k == SECCOMP_RET_TRAP {
+            step.k = SECCOMP_RET_USER_NOTIF;
+        }
+    }
+    let reports = RefusedCalls::install(&filter).ok();
+    if reports.is_none() {
+        install(workload_refusals()?, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))?;
+    }
+    Ok(reports)
+}
+
+/// The name of a call that a workload is refused whatever its arguments.
+pub(super) fn name_of(number: c_long) -> &'static str {
+    let named = WORKLOAD_REFUSED.iter().find(|(call, _)| *call == number);
+    named.and_then(|(_, name)| name.strip_prefix("SYS_")).unwrap_or_default()
+}
+
 /// Keeps a workload on the cpus that it has now.
 pub(super) fn freeze_affinity() -> Result<()> {
     let rules = unconditional(&[&[SYS_sched_setaffinity]]);
@@ -204,11 +254,14 @@ pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
 }
 
 fn workload_refusals() -> Result<Rules> {
-    let mut rules = unconditional(&[WORKLOAD_REFUSED]);
+    let mut rules: Rules = WORKLOAD_REFUSED.iter().map(|(call, _)| (*call, Vec::new())).collect();
+    let with_any = |flags: c_int| -> Result<_> {
+        (0..c_int::BITS).map(|bit| 1 << bit).filter(|flag| flags & flag != 0).map(has_flag).collect()
+    };
     // A new user namespace brings capabilities back, and every other kind needs those.
-    rules.insert(SYS_unshare, vec![has_flag(CLONE_NEWUSER)?]);
+    rules.insert(SYS_unshare, with_any(NEW_NAMESPACES)?);
     // An untraced child could run programs undecided.
-    rules.insert(SYS_clone, vec![has_flag(CLONE_NEWUSER)?, has_flag(CLONE_UNTRACED)?]);
+    rules.insert(SYS_clone, with_any(NEW_NAMESPACES | CLONE_UNTRACED)?);
     // These push input into a terminal, as if the operator had typed it.
     rules.insert(SYS_ioctl, any_of(1, &[TIOCSTI as c_int, TIOCLINUX as c_int])?);
     // Other families, such as vsock, are not all confined by a network namespace.
@@ -306,10 +359,14 @@ fn absent_calls() -> BpfProgram {
 }
 
 fn install(rules: Rules, otherwise: SeccompAction, on_match: SeccompAction) -> Result<()> {
+    apply_filter(&compile(rules, otherwise, on_match)?)
+}
+
+fn compile(rules: Rules, otherwise: SeccompAction, on_match: SeccompAction) -> Result<BpfProgram> {
     // The filter kills a process that makes a call of another architecture.
     let filter =
         SeccompFilter::new(rules, otherwise, on_match, std::env::consts::ARCH.try_into()?)?;
-    apply_filter(&BpfProgram::try_from(filter)?)
+    Ok(BpfProgram::try_from(filter)?)
 }
 
 fn unconditional(lists: &[&[c_long]]) -> Rules {

@@ -5,11 +5,11 @@ use std::os::fd::AsFd;
 
 use bulkhead_proto::v1::InitSetup;
 use rustix::io::Errno;
-use rustix::process::Pid;
-use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType, ThreadNameSpaceType};
 
-use super::{Enclosure, Launch, ResourceLimits, landlock, layout, root, seccomp};
-use crate::{Network, Sandbox, SandboxError, SandboxKind};
+use super::{Enclosure, Launch, RefusedCalls, ResourceLimits, landlock, layout, root, seccomp, sys};
+use crate::{Network, Processes, Sandbox, SandboxError, SandboxKind};
 
 impl Enclosure {
     /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
@@ -31,26 +31,38 @@ impl Enclosure {
             SandboxKind::Workload { .. } => &self.resource_limits,
             _ => &ResourceLimits::NONE,
         };
-        if let Some(child) = resource_limits.fork_into(namespaces).map_err(SandboxError::Fork)? {
+        let child = match sandbox.processes {
+            Processes::Joins(first) => fork_beside(first),
+            _ => resource_limits.fork_into(namespaces),
+        };
+        if let Some(child) = child.map_err(SandboxError::Fork)? {
             return Ok(child);
         }
         forked();
-        launch.exec_if(self.confine(sandbox, resource_limits).map(confined), failed)
+        let report = |(setup, refused_calls)| {
+            confined(setup);
+            refused_calls
+        };
+        launch.exec_if(self.confine(sandbox, resource_limits).map(report), failed)
     }
 
     fn confine(
         &self,
         sandbox: &Sandbox,
         resource_limits: &ResourceLimits,
-    ) -> Result<InitSetup, SandboxError> {
+    ) -> Result<(InitSetup, Option<RefusedCalls>), SandboxError> {
         self.join(sandbox.network).map_err(SandboxError::Network)?;
         if let SandboxKind::Workload { .. } = sandbox.kind {
             // When memory runs out, the kernel is to kill the agent's code before a service or one of
             // the operator's programs. It fails only if the operator's score is higher already.
             let _ = std::fs::write("/proc/self/oom_score_adj", "500");
         }
-        let tmp = self.tmp(if let Network::Box(number) = sandbox.network { number } else { 0 });
-        let layout = layout::lay_out(sandbox, &tmp);
+        let network = if let Network::Box(number) = sandbox.network { number } else { 0 };
+        let tmp = self.tmp(network);
+        let mut layout = layout::lay_out(sandbox, &tmp);
+        if sandbox.shares_memory {
+            layout::share_memory(&mut layout, self.shared_memory(network));
+        }
         // The sandbox must be able to enter its scaffold folders, whatever the operator's umask.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         resource_limits.before_root(&tmp)?;
@@ -58,8 +70,11 @@ impl Enclosure {
         resource_limits.after_root()?;
         drop_privileges(&sandbox.kind).map_err(SandboxError::DropPrivileges)?;
         let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
+        if sandbox.explains_calls {
+            return Ok((setup, seccomp::restrict_and_report()?));
+        }
         seccomp::restrict(sandbox)?;
-        Ok(setup)
+        Ok((setup, None))
     }
 
     fn join(&self, network: Network) -> io::Result<()> {
@@ -75,6 +90,21 @@ impl Enclosure {
             }
         }
     }
+}
+
+/// Forks into the pid and IPC namespaces of `first`, and a new mount namespace. Gives `None` in the child.
+fn fork_beside(first: Pid) -> io::Result<Option<Pid>> {
+    let theirs = pidfd_open(first, PidfdFlags::empty())?;
+    let ours = pidfd_open(getpid(), PidfdFlags::empty())?;
+    thread::move_into_thread_name_spaces(theirs.as_fd(), ThreadNameSpaceType::PROCESS_ID)?;
+    let child = sys::fork_into(libc::CLONE_NEWNS | libc::CLONE_NEWIPC);
+    if let Ok(None) = child {
+        // It fails only if `first` has ended, and the kernel then kills this process too.
+        let _ = thread::move_into_thread_name_spaces(theirs.as_fd(), ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION);
+    } else {
+        thread::move_into_thread_name_spaces(ours.as_fd(), ThreadNameSpaceType::PROCESS_ID)?;
+    }
+    child
 }
 
 fn drop_privileges(kind: &SandboxKind) -> io::Result<()> {

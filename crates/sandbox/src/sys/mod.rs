@@ -10,6 +10,7 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
+use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
 pub(crate) fn checked(result: impl Into<libc::c_long>) -> io::Result<libc::c_long> {
@@ -118,7 +119,19 @@ pub fn reset_signals(ignored: u64) {
         unsafe { libc::signal(number, action) };
     }
     // Setting an empty mask cannot fail.
-    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
+    let _ = SigSet::empty().thread_set_mask();
+}
+
+/// Bit N-1 is set when this thread blocks signal N.
+pub fn blocked_signals() -> u64 {
+    let blocked = SigSet::thread_get_mask().unwrap_or_else(|_| SigSet::empty());
+    blocked.iter().map(|signal| 1 << (signal as u32 - 1)).sum()
+}
+
+pub fn block_signals(blocked: u64) {
+    let signals = Signal::iterator().filter(|signal| blocked >> (*signal as u32 - 1) & 1 == 1);
+    // It cannot fail for a valid set.
+    let _ = signals.collect::<SigSet>().thread_block();
 }
 
 /// `kill(2)`, for any signal number: a negative `target` is a process group.

@@ -113,6 +113,8 @@ pub fn attach(
     env: Vec<Vec<u8>>,
     extra: &[(RawFd, BorrowedFd<'_>)],
 ) -> Result<Session, ClientError> {
+    // The operator's client blocks some for its own use.
+    let blocked_signals = if kind == ClientKind::Operator { 0 } else { sys::blocked_signals() };
     let signals = Signals::intercept()?;
     let relay = terminal::choose_relay(kind);
     let standard = [(0, stdio::stdin()), (1, stdio::stdout()), (2, stdio::stderr())];
@@ -126,6 +128,11 @@ pub fn attach(
         ignored_signals: signals.ignored(),
         limits: crate::limits::current(),
         niceness: rustix::process::getpriority_process(None).unwrap_or_default(),
+        #[cfg(target_os = "linux")]
+        scheduling: Some(bulkhead_sandbox::linux::scheduling::current()),
+        #[cfg(not(target_os = "linux"))]
+        scheduling: None,
+        blocked_signals,
     };
     let request =
         Attach { version: VERSION, inheritance: Some(inheritance), env, command: Some(command) };

@@ -26,9 +26,7 @@ pub(super) fn inspect(pid: i32) -> io::Result<Exec> {
     let process = PathBuf::from(format!("/proc/{pid}"));
     let executable = process.join("exe").read_link()?;
     let cwd = process.join("cwd").read_link()?;
-    let command_line = fs::read(process.join("cmdline"))?;
-    let words = command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|byte| *byte == 0);
-    let argv: Vec<Vec<u8>> = words.map(Vec::from).collect();
+    let argv = arguments(pid)?;
     let typed = typed_path(pid, &process)?;
 
     let mut located = Vec::new();
@@ -46,6 +44,12 @@ pub(super) fn inspect(pid: i32) -> io::Result<Exec> {
     let executable = text::bytes(executable);
     let cwd = text::bytes(cwd);
     Ok(Exec { pid, typed, located, executable, script, argv, cwd, ..Exec::default() })
+}
+
+pub(super) fn arguments(pid: i32) -> io::Result<Vec<Vec<u8>>> {
+    let command_line = fs::read(format!("/proc/{pid}/cmdline"))?;
+    let words = command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|byte| *byte == 0);
+    Ok(words.map(Vec::from).collect())
 }
 
 /// The path given to execve, which the kernel leaves on the new stack.

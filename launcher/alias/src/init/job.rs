@@ -191,6 +191,9 @@ impl FirstProcess<'_> {
             .map_err(io::Error::other)?;
         process::umask(Mode::from_bits_truncate(self.inheritance.umask as _));
         sys::reset_signals(self.inheritance.ignored_signals);
+        sys::block_signals(self.inheritance.blocked_signals);
+        #[cfg(target_os = "linux")]
+        self.inheritance.scheduling.iter().for_each(bulkhead_sandbox::linux::scheduling::apply);
         // Only a higher priority than the box's is refused.
         let _ = process::setpriority_process(None, self.inheritance.niceness);
         let mut entered = Ok(());

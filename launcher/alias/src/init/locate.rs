@@ -10,6 +10,9 @@ use bulkhead_proto::v1::notice::Subject;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::Init;
+use super::obstacles::parent_of;
+
+const MAX_ANCESTORS: usize = 64;
 
 impl Init {
     pub(super) fn deliver_to_thread(&mut self, notice: &Notice) {
@@ -33,9 +36,13 @@ impl Init {
         // An untraced tool's children are unknown, but its sandbox has only the one job.
         let only_job =
             if self.setup.trace_descendants { None } else { self.jobs.keys().next().copied() };
-        if let Some(job) =
-            self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id))
-        {
+        // Nor are a debugger's, which are found by their ancestors.
+        let by_ancestor = || {
+let ancestors = std::iter::successors(parent_of(thread), |thread| parent_of(*thread));
+ancestors.take(MAX_ANCESTORS).find_map(|thread| self.tracer.job_of(thread))
+};
+let job = self.tracer.job_of(thread).or_else(by_ancestor);
+        if let Some(job) = job.or(only_job).and_then(|id| self.jobs.get_mut(&id)) {
             job.denials.print(thread, text, stderr_of);
         }
     }

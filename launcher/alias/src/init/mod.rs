@@ -13,6 +13,8 @@ mod leaders;
 mod locate;
 mod notice;
 #[cfg(target_os = "linux")]
+mod obstacles;
+#[cfg(target_os = "linux")]
 mod ptrace;
 #[cfg(target_os = "linux")]
 mod tracer;
@@ -39,6 +41,9 @@ use job::Job;
 use crate::client::Ended;
 use crate::limit_notices::LimitNotices;
 
+/// Nothing tells init when the processes of a sandbox that has joined its own have ended.
+const NEIGHBOUR_CHECK: Duration = Duration::from_millis(1);
+
 #[derive(PartialEq, Eq)]
 enum Progress {
     Idle,
@@ -56,6 +61,8 @@ struct Init {
     kept: HashMap<u64, StoredJob>,
     #[cfg(target_os = "linux")]
     tracer: tracer::Tracer,
+    #[cfg(target_os = "linux")]
+    obstacles: obstacles::Obstacles,
     /// Messages that arrived while an exit status was being recorded.
     postponed: VecDeque<(ToInit, Vec<OwnedFd>)>,
     /// Exit once no process and no client is left.
@@ -100,6 +107,8 @@ impl Init {
             kept: HashMap::new(),
             #[cfg(target_os = "linux")]
             tracer: Default::default(),
+            #[cfg(target_os = "linux")]
+            obstacles: obstacles::Obstacles::new()?,
             postponed: VecDeque::new(),
             closing: false,
             terminated: false,
@@ -108,21 +117,40 @@ impl Init {
 
     fn run(&mut self) -> Result<(), ChannelError> {
         let signals = Signals::intercept([Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect())?;
+        #[cfg(target_os = "linux")]
+        if self.has_joined_another() {
+            // The kernel gives process 1 both of these by itself.
+            rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(io::Error::from)?;
+            sys::block_signals(u64::MAX);
+        }
         let mut progress = Progress::Idle;
         loop {
-            let timeout = (progress == Progress::More).then_some(Duration::ZERO);
+            let timeout = match progress {
+                Progress::More => Some(Duration::ZERO),
+                Progress::NoneLeft if self.terminated => Some(NEIGHBOUR_CHECK),
+                _ => None,
+            };
             #[cfg(target_os = "linux")]
             let timeout = timeout.or(self.tracer.poll_timeout());
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
             let leaders = self.jobs.values().filter_map(|job| Some(job.leader.as_ref()?.as_fd()));
             let sources = [self.channel.as_fd(), signals.as_fd()].into_iter().chain(leaders);
+            #[cfg(target_os = "linux")]
+            let sources = sources.chain(self.obstacles.calls.as_ref().map(AsFd::as_fd));
             let mut sources: Vec<_> =
                 sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             signals
                 .during(|| rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref())))?;
+            #[cfg(target_os = "linux")]
+            let has_a_call = self.obstacles.calls.is_some()
+                && sources.last().is_some_and(|calls| calls.revents().contains(PollFlags::IN));
             if sources.first().is_some_and(|channel| !channel.revents().is_empty()) {
                 let received = self.receive()?;
                 self.postponed.extend(received);
+            }
+            #[cfg(target_os = "linux")]
+            if has_a_call {
+                self.answer_refused_call()?;
             }
             while let Some((number, sender)) = signals.take() {
                 // For a signal from outside the pid namespace, the sender and the parent are both 0.
@@ -139,16 +167,29 @@ impl Init {
                 self.handle_message(message, descriptors)?;
             }
             let is_awaited = !self.kept.is_empty() && !self.terminated;
-            if progress == Progress::NoneLeft && self.closing && self.jobs.is_empty() && !is_awaited
+            if progress == Progress::NoneLeft && self.closing && self.jobs.is_empty() && !is_awaited && !self.has_neighbours()
             {
                 return Ok(());
             }
         }
     }
 
+    fn has_joined_another(&self) -> bool {
+        self.setup.shares_processes && std::process::id() != 1
+    }
+
+    /// Whether another sandbox's processes would be killed if this init ended now.
+    fn has_neighbours(&self) -> bool {
+        self.setup.shares_processes && std::process::id() == 1 && sys::kill(-1, 0).is_ok()
+    }
+
     fn terminate(&mut self) {
         self.closing = true;
         self.terminated = true;
+        if self.has_joined_another() {
+            // That sandbox's init signals the processes of both.
+            return;
+        }
         for number in [libc::SIGTERM, libc::SIGCONT] {
             // Only for a namespace's first process does -1 mean no more than its sandbox.
             match std::process::id() {

@@ -47,10 +47,19 @@ fn request(request: u32, thread: i32, address: u64, data: u64) -> io::Result<c_l
 }
 
 pub(super) fn seize(pid: i32, descendants: bool) -> io::Result<()> {
+    request(libc::PTRACE_SEIZE, pid, 0, options(descendants)).map(drop)
+}
+
+/// Stops following the children that a stopped process goes on to start.
+pub(super) fn release_children(pid: i32) {
+    let _ = request(libc::PTRACE_SETOPTIONS, pid, 0, options(false));
+}
+
+/// INVARIANT: the sandbox's filter knows init by `PTRACE_O_EXITKILL`, and would otherwise have it wait for itself.
+fn options(descendants: bool) -> u64 {
     let children = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
-    let options =
-        libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACEEXEC | if descendants { children } else { 0 };
-    request(libc::PTRACE_SEIZE, pid, 0, options as u64).map(drop)
+    let own = libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACEEXEC;
+    (if descendants { own | children } else { own }) as u64
 }
 
 pub(super) fn resume(thread: i32, signal: i32) {
@@ -127,8 +136,9 @@ pub(super) fn exit_refused(pid: i32) {
     );
 }
 
-/// Makes a process that is stopped at an exec run `path` instead, with `name` before its arguments.
-pub(super) fn become_alias(pid: i32, path: &str, name: &str) {
+/// Makes a process that is stopped at an exec run `path` instead, with `name` before its arguments or in
+/// their place.
+pub(super) fn become_alias(pid: i32, path: &str, name: &str, keeps_arguments: bool) {
     let rewrite = || {
         let mut registers = registers(pid)?;
         // A new stack holds the count of arguments, their addresses, a null and then the
@@ -140,6 +150,9 @@ pub(super) fn become_alias(pid: i32, path: &str, name: &str) {
         let path_at = argv.wrapping_sub(strings.len().next_multiple_of(16) as u64);
         poke(pid, path_at, strings.as_bytes())?;
         poke(pid, argv, &path_at.wrapping_add(path.len() as u64 + 1).to_ne_bytes())?;
+        if !keeps_arguments {
+            poke(pid, argv.wrapping_add(8), &[0; 8])?;
+        }
         poke(pid, arch::entry(&registers), arch::EXECVE_OR_EXIT_125)?;
         arch::set_arguments(&mut registers, [path_at, argv, envp]);
         Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(pid), registers)?)

@@ -31,6 +31,8 @@ pub(super) struct Tracer {
 
 struct Thread {
     job: u64,
+    /// The process that started the program which it runs: itself, or an ancestor from which it has only forked.
+    program: i32,
     lineage: Lineage,
     /// The serial number of the exec at which the thread is stopped.
     held_at: Option<u64>,
@@ -47,6 +49,7 @@ impl Tracer {
             pid,
             Thread {
                 job,
+                program: pid,
                 lineage,
                 held_at: None,
                 becoming_alias: false,
@@ -58,6 +61,12 @@ impl Tracer {
 
     pub fn job_of(&self, thread: i32) -> Option<u64> {
         Some(self.threads.get(&thread)?.job)
+    }
+
+    pub fn program_of(&self, thread: i32) -> Option<i32> {
+        let program = self.threads.get(&thread)?.program;
+        // A daemon outlives the process that started its program.
+        Some(if self.threads.contains_key(&program) { program } else { thread })
     }
 
     pub fn threads(&self) -> impl Iterator<Item = i32> {
@@ -124,7 +133,9 @@ impl Init {
             Stop::Forked(child) => {
                 let Lineage { under_spawn, step, .. } = thread.lineage;
                 let lineage = Lineage { under_spawn, step, ..Lineage::default() };
+                let program = thread.program;
                 self.tracer.add(child, job, lineage);
+                self.tracer.threads.entry(child).and_modify(|child| child.program = program);
                 self.jobs.entry(job).and_modify(|job| job.threads += 1);
                 if self.tracer.unclaimed.remove(&child).is_some() {
                     ptrace::resume(child, 0);
@@ -152,6 +163,8 @@ impl Init {
             Ok(mut exec) => {
                 self.tracer.execs += 1;
                 thread.held_at = Some(self.tracer.execs);
+                thread.program = pid;
+                self.obstacles.note_exec(&exec);
                 exec.job = thread.job;
                 exec.serial = self.tracer.execs;
                 exec.lineage = Some(thread.lineage);
@@ -190,16 +203,22 @@ impl Init {
         match ruling.ruling {
             Some(Ruling::Run(lineage)) => {
                 thread.lineage = lineage;
+                if ruling.is_a_debugger {
+                    ptrace::release_children(ruling.pid);
+                    self.obstacles.note_release(ruling.pid);
+                }
                 ptrace::resume(ruling.pid, 0);
             }
             Some(Ruling::HandOver(ticket)) => {
                 thread.becoming_alias = true;
                 thread.is_alias = true;
-                ptrace::become_alias(
-                    ruling.pid,
-                    crate::ALIAS_PATH,
-                    &format!("{}{ticket}", crate::TICKET_PREFIX),
-                );
+                let mut name = format!("{}{ticket}", crate::TICKET_PREFIX);
+                if ruling.hides_arguments
+                    && exec::arguments(ruling.pid).is_ok_and(|argv| crate::has_an_operand(argv.iter().skip(1)))
+                {
+                    name += crate::HAD_AN_OPERAND;
+                }
+                ptrace::become_alias(ruling.pid, crate::ALIAS_PATH, &name, !ruling.hides_arguments);
             }
             Some(Ruling::Refuse(text)) => self.refuse(ruling.pid, &text),
             None => self.refuse(ruling.pid, "the shell checkpoint gave no ruling"),
@@ -243,6 +262,7 @@ impl Init {
         {
             self.tell(id, &reason);
         }
+        self.explain_failure(id, ended)?;
         ptrace::reap(id);
         if self.jobs.get_mut(&job).is_some_and(|job| job.end_if_led_by(id)) {
             self.report_end(job, ended)?;
@@ -251,13 +271,18 @@ impl Init {
     }
 
     fn record(&mut self, ended: ProcessEnded) -> Result<(), ChannelError> {
-        let answer = Some(to_init::Body::Recorded(ended.pid));
-        self.send(from_init::Body::Ended(ended.clone()))?;
+        let pid = ended.pid;
+        self.send_until_recorded(from_init::Body::Ended(ended), pid)
+    }
+
+    pub(super) fn send_until_recorded(&mut self, body: from_init::Body, pid: i32) -> Result<(), ChannelError> {
+        let answer = Some(to_init::Body::Recorded(pid));
+        self.send(body.clone())?;
         loop {
             match self.receive()? {
                 Some((message, _)) if message.body == answer => return Ok(()),
                 Some(other) => self.postponed.push_back(other),
-                None => self.send(from_init::Body::Ended(ended.clone()))?,
+                None => self.send(body.clone())?,
             }
         }
     }

@@ -1,0 +1,52 @@
+//! What `--gpu` shows: the devices for computing and rendering, and what their drivers read. No display is among them.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use bulkhead_sandbox::{Access, Sandbox};
+
+/// Each folder, with how the names of the devices in it begin.
+const DEVICES: [(&str, &[&str]); 3] = [
+    ("/dev", &["dxg", "kfd", "nvidia"]),
+    ("/dev/dri", &["renderD"]),
+    ("/dev/nvidia-caps", &["nvidia-cap"]),
+];
+const DISPLAY: &str = "nvidia-modeset";
+
+#[rustfmt::skip]
+const DESCRIPTIONS: &[&str] = &[
+    "/sys/bus/pci", "/sys/class/drm", "/sys/class/kfd", "/sys/dev/char", "/sys/devices",
+    "/sys/module/amdgpu", "/sys/module/nvidia", "/sys/module/nvidia_uvm",
+];
+
+pub(crate) fn devices() -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for (folder, prefixes) in DEVICES {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name != DISPLAY
+                && prefixes.iter().any(|prefix| name.starts_with(prefix))
+                && entry.metadata().is_ok_and(|it| it.file_type().is_char_device())
+            {
+                found.push(entry.path());
+            }
+        }
+    }
+    found
+}
+
+pub(super) fn show_in(sandbox: &mut Sandbox) {
+    let devices = devices();
+    if devices.is_empty() {
+        return;
+    }
+    DESCRIPTIONS.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
+    // CUDA fails to start unless it can name its threads through `/proc`. Root could change the host's kernel there.
+    let own = rustix::process::geteuid().as_raw();
+    let is_root = fs::metadata("/proc/sys").ok().is_none_or(|it| it.uid() == own);
+    if !is_root && devices.iter().any(|it| it == Path::new("/dev/nvidiactl")) {
+        sandbox.proc = Access::Write;
+    }
+    sandbox.devices.extend(devices);
+}
