@@ -17,6 +17,7 @@ use crate::fields::Field;
 use crate::framing::{Framing, Kind};
 use crate::scrub::Scrubber;
 use crate::usage::{Estimate, Reader};
+use crate::{http1, http2};
 
 const SECRET: &str = "k/y+9";
 
@@ -24,7 +25,9 @@ const SECRET: &str = "k/y+9";
 type Check = fn(&[u8], usize);
 
 /// Each check, with samples that its parser accepts.
-const TARGETS: [(Check, &[&[u8]]); 10] = [
+const TARGETS: [(Check, &[&[u8]]); 12] = [
+    (http1_heads, &[b"PUT /<a>?\" HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\nGET / HTTP/1.0\n\n"]),
+    (http2_heads, &[b"\0\0\x06\x01\x08\0\0\0\x01\0\x44\x02/\"\x82\0\0\x04\x09\x04\0\0\0\x01\xbe\x41\x81\x1f"]),
     (destinations, &[b"*.API.test:8443/v1/../%41/*/x", b"/a/./%2e%2E/b;c", b"[::ffff:1.2.3.4]:80"]),
     (fields, &[br#"{"a":{"b":"12.50"},"c":[1,{"a":2}]}"#, b"x=1&a=12.5&y=%41"]),
     (dns, &[b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03api\x04test\0\0\x01\0\x01"]),
@@ -62,6 +65,39 @@ pub fn samples() -> impl Iterator<Item = Vec<u8>> {
     numbered.flat_map(|(number, (_, samples))| {
         samples.iter().map(move |it| [&[number, 2], *it].concat())
     })
+}
+
+/// What is passed on needs no further change.
+fn http1_heads(input: &[u8], chunk: usize) {
+    let scan = |input: &[u8], chunk: usize| {
+        let mut scanner = http1::Scanner::default();
+        let mut passed = Vec::new();
+        for piece in input.chunks(chunk) {
+            scanner.input.extend(piece);
+            while let Ok(Some(bytes)) = scanner.advance() {
+                passed.extend(bytes);
+            }
+        }
+        passed
+    };
+    let passed = scan(input, chunk);
+    assert_eq!(scan(&passed, usize::MAX), passed);
+}
+
+fn http2_heads(input: &[u8], chunk: usize) {
+    let scan = |chunk: usize| {
+        let mut frames = http2::Frames::default();
+        frames.input.extend(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
+        let mut passed = Vec::new();
+        for piece in input.chunks(chunk) {
+            frames.input.extend(piece);
+            while let Some(bytes) = frames.advance().ok()? {
+                passed.extend(bytes);
+            }
+        }
+        Some(passed)
+    };
+    assert_eq!(scan(chunk), scan(usize::MAX));
 }
 
 fn destinations(input: &[u8], _: usize) {

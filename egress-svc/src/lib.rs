@@ -26,6 +26,7 @@ mod gateway;
 mod git;
 mod headers;
 mod http1;
+mod http2;
 mod limits;
 mod mcp_servers;
 mod meter;

@@ -1,5 +1,6 @@
 //! Where a request goes, in the canonical form that is both decided and sent.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
@@ -120,6 +121,29 @@ impl Origin {
             self.server.to_string()
         }
     }
+}
+
+/// Escapes what clients send and servers accept, but a [`Uri`] cannot hold. Control characters stay, and are refused.
+pub fn escape(target: &[u8]) -> Cow<'_, [u8]> {
+    let is_utf8 = std::str::from_utf8(target).is_ok();
+    let query = memchr::memchr(b'?', target).unwrap_or(target.len());
+    let needs_escape = |(at, byte): (usize, &u8)| match byte {
+        b' ' | b'"' | b'<' | b'>' => true,
+        b'`' => at < query,
+        _ => !byte.is_ascii() && !is_utf8,
+    };
+    if !target.iter().enumerate().any(needs_escape) {
+        return target.into();
+    }
+    let mut escaped = Vec::new();
+    for (at, byte) in target.iter().enumerate() {
+        if needs_escape((at, byte)) {
+            escaped.extend(format!("%{byte:02X}").bytes());
+        } else {
+            escaped.push(*byte);
+        }
+    }
+    escaped.into()
 }
 
 /// Each authority that a request states. One that is not text is given as empty.

@@ -292,7 +292,7 @@ fn a_read_in_python_closes_the_network_and_mcp_by_one_rule() {
 }
 
 #[test]
-fn a_script_takes_a_signal_without_its_children_and_has_a_pid_that_no_command_has() {
+fn a_script_takes_a_signal_without_its_children() {
     let test_box = TestBox::new();
     test_box.write(
         "project/serve.py",
@@ -306,8 +306,72 @@ child.communicate()
 print(child.returncode)
 "#,
     );
-    let script = "exec 3< <(exec python3 serve.py); read -r pid <&3; ((pid > 10000)) && kill -USR1 $! && cat <&3";
+    let script = "exec 3< <(exec python3 serve.py); read -r pid <&3; kill -USR1 $! && cat <&3";
     assert_eq!(test_box.shell(script).ok(), "0\n");
+}
+
+/// Writes its pid, and reports the signals that it gets. With an argument it becomes a daemon first.
+const SERVES: &str = r#"
+import os, signal, sys
+if sys.argv[1:] and (os.fork() or os.setsid() or os.fork()):
+    os._exit(0)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
+with open("pid", "w") as file:
+    print(os.getpid(), file=file)
+print("ready", flush=True)
+print(signal.sigwait([signal.SIGTERM, signal.SIGINT]), open("README.md").read())
+"#;
+
+#[test]
+fn the_shell_and_python_share_what_processes_of_one_user_share() {
+    let test_box = TestBox::new();
+    test_box.write("project/serve.py", SERVES);
+    // The patterns must not match the test's other processes on the host, nor the script itself.
+    let name = format!("srv{}", fastrand::u64(..));
+    test_box.write(&format!("project/{name}.py"), SERVES).write(
+        "project/share.sh",
+        &format!(
+            r#"start() {{ exec 3< <(exec python3 "$@"); read -r <&3; }}
+            start serve.py; ps -o comm=,args= -p $(cat pid); kill $(cat pid); cat <&3
+            start serve.py daemon; kill -INT $(cat pid); cat <&3
+            start {name}.py; [ "$(pgrep -f {name})" = "$(cat pid)" ] && pkill -f {name}; cat <&3
+            sleep 600 & python3 -c 'import os, sys; os.kill(int(sys.argv[1]), 15)' $!; wait $!; echo $?
+            echo shared >/dev/shm/{name}; python3 -c 'import os; print(open("/dev/shm/{name}").read()); os.remove("/dev/shm/{name}")'
+            queue=$(ipcmk -Q | grep -o '[0-9]*$'); python3 -c 'import os, sys; os.execlp("ipcrm", "ipcrm", "-q", sys.argv[1])' $queue; echo $?
+            cpu=$(taskset -cp $$ | grep -o '[0-9]*$'); umask 027; ulimit -n 200
+            taskset -c $cpu chrt -b 0 ionice -c 3 nice -n 3 setarch -R env --block-signal=USR2 python3 -c 'import os, resource, signal
+print(os.sched_getaffinity(0), os.sched_getscheduler(0), os.nice(0), os.umask(0), resource.getrlimit(7), signal.pthread_sigmask(0, []))
+print(os.popen("ionice; cat /proc/self/personality").read())'"#
+        ),
+    );
+    let outside = test_box.outside("bash share.sh");
+    assert_eq!(test_box.agent("bash share.sh").ok(), outside.ok());
+    assert!(outside.stdout.contains("2 Tides"), "{}", outside.stdout);
+    let readers = test_box.decisions().into_iter().filter(|it| it.contains("README.md"));
+    assert!(readers.into_iter().all(|it| it.starts_with("permit python ")));
+
+    let script = "python3 -V >/dev/null; pgrep -f 'pytho[n] [0-9]|init pytho[n]'; echo $?";
+    assert_eq!(test_box.shell(script).ok(), "1\n");
+}
+
+#[test]
+fn the_shell_cannot_enter_a_python_process_and_sees_none_that_has_its_own_network() {
+    let test_box = TestBox::new();
+    test_box.write("project/serve.py", SERVES);
+    let script = r#"exec 3< <(exec python3 serve.py); read -r <&3
+        for entry in status environ mem root/etc/passwd; do (exec 4</proc/$(cat pid)/$entry) 2>/dev/null && echo $entry; done
+        kill $(cat pid) || { kill $!; echo apart; }"#;
+    assert_eq!(test_box.shell(script).ok(), "status\n");
+    test_box.also(&[r#"forbid (principal, action == Box::Action::"net:connect", resource) when { context.input.caller == "python" };"#]);
+    assert_eq!(test_box.shell(script).ok(), "apart\n");
+}
+
+#[test]
+fn a_script_has_time_to_clean_up_when_the_box_ends() {
+    let test_box = TestBox::new();
+    test_box.write("project/serve.py", SERVES);
+    test_box.shell("python3 serve.py daemon >out </dev/null; until [ -s out ]; do sleep 0.01; done").ok();
+    assert_eq!(test_box.read("project/out"), "ready\n15 Tides\n\n");
 }
 
 #[test]
@@ -323,9 +387,10 @@ fn a_runaway_script_harms_only_itself() {
             "[139]",
         ),
         (
-            "python3 -c 'import os, subprocess; child = subprocess.Popen([\"sleep\", \"600\"]); os.kill(1, 9); os.kill(-1, 9); print(child.wait())'",
+            "python3 -c 'import os, subprocess; child = subprocess.Popen([\"sleep\", \"600\"]); os.kill(1, 9); child.kill(); print(child.wait())'",
             "-9\n[0]",
         ),
+        ("python3 -c 'import os; os.kill(-1, 9); os.kill(os.getpid(), 9)' 2>/dev/null & wait $! 2>/dev/null || echo ended", "ended\n[0]"),
         ("python3 -c 'print(open(\"/proc/self/oom_score_adj\").read() >= \"500\")'", "True\n[0]"),
     ] {
         assert_eq!(running.ask(line), expected, "{line}");

@@ -14,6 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use super::accept;
 use crate::batching::Batching;
 use crate::http1::{ClientStream, Defect, Replies};
+use crate::http2::Escaping;
 use crate::peer::Peer;
 use crate::refusal::Refusal;
 use crate::target::Scope;
@@ -84,7 +85,7 @@ impl Session {
                 .initial_connection_window_size(limits::CLIENT_WINDOW.connection)
                 .max_send_buf_size(limits::BUFFER_BYTES)
                 .auto_date_header(false)
-                .serve_connection(TokioIo::new(Batching::new(stream)), service)
+                .serve_connection(TokioIo::new(Escaping::new(Batching::new(stream))), service)
         );
         let limits = &peer.gateway.limits;
         // A tunnel holds a guard of its own, so the count before the first request is the idle

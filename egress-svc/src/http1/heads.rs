@@ -11,6 +11,7 @@ use http::Uri;
 use httparse::Status;
 
 use crate::limits::{HEAD_BYTES, HEADERS};
+use crate::target;
 
 /// Why a head cannot be used.
 #[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
@@ -18,7 +19,7 @@ pub enum Defect {
     #[error("its head has more than {} KiB or {HEADERS} headers", HEAD_BYTES >> 10)]
     TooLarge,
     #[error(
-        "its first line is not `METHOD TARGET HTTP/1.1`; write a space or a control character in the target as %XX"
+        "its first line is not a method, a target and a version; write a space or a control character in the target as %XX"
     )]
     FirstLine,
     #[error("its target is neither a path nor a URL")]
@@ -155,31 +156,13 @@ impl Scanner {
     }
 }
 
-/// Escapes the bytes of the first line's target that a [`Uri`] cannot hold, apart from control characters.
 fn escape_target(input: &[u8]) -> Cow<'_, [u8]> {
     let line = input.split(|byte| *byte == b'\n').next().unwrap_or_default();
     let mut words = line.split(|byte| *byte == b' ');
     let (Some(method), Some(target)) = (words.next(), words.next()) else { return input.into() };
-    let is_utf8 = std::str::from_utf8(target).is_ok();
-    let query = memchr::memchr(b'?', target).unwrap_or(target.len());
-    let needs_escape = |(at, byte): (usize, &u8)| match byte {
-        b'"' | b'<' | b'>' => true,
-        b'`' => at < query,
-        _ => !byte.is_ascii() && !is_utf8,
-    };
-    if !target.iter().enumerate().any(needs_escape) {
-        return input.into();
-    }
-    let mut escaped = [method, b" "].concat();
-    for (at, byte) in target.iter().enumerate() {
-        if needs_escape((at, byte)) {
-            escaped.extend(format!("%{byte:02X}").bytes());
-        } else {
-            escaped.push(*byte);
-        }
-    }
-    escaped.extend(input.get(method.len() + 1 + target.len()..).unwrap_or_default());
-    escaped.into()
+    let Cow::Owned(escaped) = target::escape(target) else { return input.into() };
+    let rest = input.get(method.len() + 1 + target.len()..).unwrap_or_default();
+    [method, b" ", &escaped, rest].concat().into()
 }
 
 /// What follows a head (RFC 9112, section 6.3).

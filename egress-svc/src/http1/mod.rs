@@ -18,8 +18,7 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
-pub use heads::Defect;
-use heads::Scanner;
+pub use heads::{Defect, Scanner};
 
 use crate::refusal::MARKER;
 use crate::{BoxError, ReplyBody, Stream, limits, lock};

@@ -8,6 +8,7 @@ mod events;
 pub mod git;
 mod grpc;
 mod java;
+mod leniency;
 mod object_keys;
 pub mod proxy;
 mod python;

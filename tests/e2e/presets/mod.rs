@@ -10,6 +10,7 @@ mod compat;
 mod files;
 mod git;
 mod init;
+mod kernel;
 mod keys;
 mod layers;
 mod logins;
