@@ -98,7 +98,13 @@ impl Frames {
         Ok((!passed.is_empty()).then(|| passed.freeze()))
     }
 
-    fn extend_block(&mut self, kind: u8, flags: u8, stream: [u8; 4], mut payload: &[u8]) -> Option<Block> {
+    fn extend_block(
+        &mut self,
+        kind: u8,
+        flags: u8,
+        stream: [u8; 4],
+        mut payload: &[u8],
+    ) -> Option<Block> {
         if let Some(mut block) = self.block.take() {
             block.bytes.extend(payload);
             let is_sound = kind == CONTINUATION && stream == block.stream;

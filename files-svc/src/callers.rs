@@ -10,9 +10,9 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_checkpoint::{INIT_NAME, PYTHONS_INIT};
 use bulkhead_checkpoint::procfs::ProcFile;
 use bulkhead_checkpoint::proto::notice;
+use bulkhead_checkpoint::{INIT_NAME, PYTHONS_INIT};
 use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
 
 use crate::lock;

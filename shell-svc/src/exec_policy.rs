@@ -41,9 +41,10 @@ pub(crate) enum Placement {
     },
     /// The process becomes an alias, which presents this ticket to start the command in another sandbox.
     HandOver {
- ticket: String,
- /// The command will be in the alias's own process list.
- is_beside: bool },
+        ticket: String,
+        /// The command will be in the alias's own process list.
+        is_beside: bool,
+    },
 }
 
 impl Checkpoint {
@@ -70,13 +71,21 @@ impl Checkpoint {
         };
         let placement = request.rule();
         let hides_arguments = matches!(placement, Ok(Placement::HandOver { is_beside: true, .. }));
-        let is_a_debugger = matches!(placement, Ok(Placement::Here { .. })) && request.is_a_debugger();
+        let is_a_debugger =
+            matches!(placement, Ok(Placement::Here { .. })) && request.is_a_debugger();
         let (ruling, awaited) = match placement {
             Ok(Placement::Here { lineage, awaited }) => (Ruling::Run(lineage), awaited),
             Ok(Placement::HandOver { ticket, .. }) => (Ruling::HandOver(ticket), Vec::new()),
             Err(refusal) => (Ruling::Refuse(refusal.to_string()), Vec::new()),
         };
-        ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling), is_a_debugger, hides_arguments }
+        ExecRuling {
+            pid: exec.pid,
+            serial: exec.serial,
+            awaited,
+            ruling: Some(ruling),
+            is_a_debugger,
+            hides_arguments,
+        }
     }
 }
 

@@ -334,7 +334,7 @@ fn the_shell_and_python_share_what_processes_of_one_user_share() {
             r#"start() {{ exec 3< <(exec python3 "$@"); read -r <&3; }}
             start serve.py; ps -o comm=,args= -p $(cat pid); kill $(cat pid); cat <&3
             start serve.py daemon; kill -INT $(cat pid); cat <&3
-            start {name}.py; [ "$(pgrep -f {name})" = "$(cat pid)" ] && pkill -f {name}; cat <&3
+            start {name}.py; [ "$(pgrep -f {name})" = "$(cat pid)" ]; echo $?; kill $(cat pid); cat <&3
             sleep 600 & python3 -c 'import os, sys; os.kill(int(sys.argv[1]), 15)' $!; wait $!; echo $?
             echo shared >/dev/shm/{name}; python3 -c 'import os; print(open("/dev/shm/{name}").read()); os.remove("/dev/shm/{name}")'
             queue=$(ipcmk -Q | grep -o '[0-9]*$'); python3 -c 'import os, sys; os.execlp("ipcrm", "ipcrm", "-q", sys.argv[1])' $queue; echo $?
@@ -370,7 +370,9 @@ fn the_shell_cannot_enter_a_python_process_and_sees_none_that_has_its_own_networ
 fn a_script_has_time_to_clean_up_when_the_box_ends() {
     let test_box = TestBox::new();
     test_box.write("project/serve.py", SERVES);
-    test_box.shell("python3 serve.py daemon >out </dev/null; until [ -s out ]; do sleep 0.01; done").ok();
+    test_box
+        .shell("python3 serve.py daemon >out </dev/null; until [ -s out ]; do sleep 0.01; done")
+        .ok();
     assert_eq!(test_box.read("project/out"), "ready\n15 Tides\n\n");
 }
 
@@ -390,7 +392,10 @@ fn a_runaway_script_harms_only_itself() {
             "python3 -c 'import os, subprocess; child = subprocess.Popen([\"sleep\", \"600\"]); os.kill(1, 9); child.kill(); print(child.wait())'",
             "-9\n[0]",
         ),
-        ("python3 -c 'import os; os.kill(-1, 9); os.kill(os.getpid(), 9)' 2>/dev/null & wait $! 2>/dev/null || echo ended", "ended\n[0]"),
+        (
+            "python3 -c 'import os; os.kill(os.getppid(), 9); os.kill(os.getpid(), 9)' 2>/dev/null & wait $! 2>/dev/null || echo ended",
+            "ended\n[0]",
+        ),
         ("python3 -c 'print(open(\"/proc/self/oom_score_adj\").read() >= \"500\")'", "True\n[0]"),
     ] {
         assert_eq!(running.ask(line), expected, "{line}");

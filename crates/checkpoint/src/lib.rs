@@ -14,8 +14,8 @@ mod tests;
 pub use bulkhead_bus::{DEADLINE, MAX_MESSAGE_BYTES, MAX_STEPS, MAX_USE_BYTES, service, sockets};
 pub use bulkhead_proto::{
     CONTEXT_WINDOW, Channel, ChannelError, GH_HOSTS, INIT_NAME, LONGEST_OUTPUT, MASK,
-    MAX_SCORE_ADDRESSES, MAX_SCORED_BYTES, PYTHONS_INIT, UNMEASURED_BYTES, VERSION, address, lock, open_exact,
-    procfs, programs, subcommand, text, v1 as proto,
+    MAX_SCORE_ADDRESSES, MAX_SCORED_BYTES, PYTHONS_INIT, UNMEASURED_BYTES, VERSION, address, lock,
+    open_exact, procfs, programs, subcommand, text, v1 as proto,
 };
 pub use client::{Client, Denial, Permit};
 pub use direct::{LEASE_TIME, Lease};

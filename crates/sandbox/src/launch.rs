@@ -31,7 +31,8 @@ impl Launch<'_> {
     ) -> ! {
         let Err(error) = confined.and_then(|more| {
             sys::reset_signals(self.ignored_signals);
-            let descriptors: Vec<_> = (0..).zip(self.stdio.into_iter().chain(more.as_ref().map(AsFd::as_fd))).collect();
+            let descriptors: Vec<_> =
+                (0..).zip(self.stdio.into_iter().chain(more.as_ref().map(AsFd::as_fd))).collect();
             sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
                 .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
         });

@@ -135,9 +135,8 @@ impl Exchange<'_> {
             (transfer_coded || !only(CONTENT_ENCODING, "identity")) && !body.is_end_stream()
         };
         // An object store returns objects unchanged, and repeats a signature only in an error.
-        let could_echo = |scrubber: &Scrubber| {
-            !scrubber.keeps_length() || !head.status.is_success()
-        };
+        let could_echo =
+            |scrubber: &Scrubber| !scrubber.keeps_length() || !head.status.is_success();
         if is_compressed
             && (reads_usage || self.mcp_stream.is_some() || self.scrubbers.iter().any(could_echo))
         {

@@ -55,7 +55,8 @@ pub fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).map(text::bytes).collect();
     let ticket = name.strip_prefix(TICKET_PREFIX);
     // The program's own name follows a ticket.
-    let bare = !name.ends_with(HAD_AN_OPERAND) && !has_an_operand(args.iter().skip(ticket.iter().count()));
+    let bare =
+        !name.ends_with(HAD_AN_OPERAND) && !has_an_operand(args.iter().skip(ticket.iter().count()));
     let kind = ClientKind::Alias { bare };
     let command = match ticket {
         Some(ticket) => attach::Command::Ticket(ticket.trim_end_matches(HAD_AN_OPERAND).into()),
@@ -77,7 +78,8 @@ pub fn main() -> ExitCode {
 }
 
 fn has_an_operand(mut args: impl Iterator<Item = impl AsRef<[u8]>>) -> bool {
-    let is_option = |word: &[u8]| word.starts_with(b"--") || word.starts_with(b"-") && !word.contains(&b'c');
+    let is_option =
+        |word: &[u8]| word.starts_with(b"--") || word.starts_with(b"-") && !word.contains(&b'c');
     args.any(|word| !is_option(word.as_ref()))
 }
 

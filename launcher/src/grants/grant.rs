@@ -137,7 +137,9 @@ impl Grant {
             Self::Debugger(_) => Some(
                 "no rule on commands sees what a debugger starts. Rules on files, requests and pushes still do.",
             ),
-            Self::Gpu => Some("--gpu lets the box call the GPU's driver in the kernel, which no rule sees."),
+            Self::Gpu => {
+                Some("--gpu lets the box call the GPU's driver in the kernel, which no rule sees.")
+            }
             _ => None,
         }
     }

@@ -272,10 +272,14 @@ impl Granting {
                 Grant::Debugger(name) => self.check_is_own(Service::SHELL).map(|()| {
                     for_shell.debuggers.push(name.clone());
                 }),
-                Grant::Gpu if gpu::devices().is_empty() => Err("this machine has no GPU device".into()),
-                Grant::Gpu | Grant::Requests { .. } | Grant::Read(_) | Grant::Write(_) | Grant::Push(_) => {
-                    Ok(())
+                Grant::Gpu if gpu::devices().is_empty() => {
+                    Err("this machine has no GPU device".into())
                 }
+                Grant::Gpu
+                | Grant::Requests { .. }
+                | Grant::Read(_)
+                | Grant::Write(_)
+                | Grant::Push(_) => Ok(()),
             };
             if let Err(error) = provided {
                 let grant = grant.typed(context.operator);
@@ -287,7 +291,9 @@ impl Granting {
             }
         }
         match [&context.first_grants, wanted].map(|it| it.grants.contains(&Grant::Gpu)) {
-            [false, true] => warnings.push("a running box gets the GPU only at its next start".into()),
+            [false, true] => {
+                warnings.push("a running box gets the GPU only at its next start".into())
+            }
             [true, false] => warnings.push("a running box keeps the GPU until it ends".into()),
             _ => {}
         }

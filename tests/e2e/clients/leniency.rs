@@ -58,9 +58,16 @@ fn start() -> (TestBox, Running, u16) {
     let test_box = test_box();
     test_box.write("project/send.py", HALF_CLOSER);
     let server = Running::start(test_box.host("python3").args(["-c", SERVER, FOLDER]));
-    crate::harness::eventually("it listens", || test_box.has("ports") && test_box.read("ports").ends_with('\n'));
-    let ports: Vec<u16> = test_box.read("ports").split_whitespace().map(|it| it.parse().unwrap()).collect();
-    connect(&test_box, &[("plain.test", ports[0]), ("api.test", ports[1]), ("other.test", ports[1])], CREDENTIAL);
+    crate::harness::eventually("it listens", || {
+        test_box.has("ports") && test_box.read("ports").ends_with('\n')
+    });
+    let ports: Vec<u16> =
+        test_box.read("ports").split_whitespace().map(|it| it.parse().unwrap()).collect();
+    connect(
+        &test_box,
+        &[("plain.test", ports[0]), ("api.test", ports[1]), ("other.test", ports[1])],
+        CREDENTIAL,
+    );
     (test_box, server, ports[0])
 }
 
@@ -72,7 +79,8 @@ fn get(target: &str) -> String {
 fn a_target_that_the_server_accepts_reaches_it_with_the_same_meaning() {
     let (test_box, _server, port) = start();
     let curl = |flags: &str, origin: &str| {
-        let targets = [r#"/?q="a""#, "/100%", "/a%zz/%4?b=%", "/<a>`|^?<b>`{c}[d]\\", r#"/{"a":1}?é"#];
+        let targets =
+            [r#"/?q="a""#, "/100%", "/a%zz/%4?b=%", "/<a>`|^?<b>`{c}[d]\\", r#"/{"a":1}?é"#];
         format!("curl -gsS {flags} {};", targets.map(|it| format!("'{origin}{it}'")).join(" "))
     };
     let outside = test_box.outside(&curl("", &format!("http://127.0.0.1:{port}")));
@@ -91,12 +99,21 @@ fn a_client_that_closes_its_sending_side_gets_its_replies() {
     let (test_box, _server, port) = start();
     let requests = [get("/one"), get("/hints"), get(r#"/three?\xff""#)].concat();
     let outside = test_box.outside(&format!("python3 send.py 127.0.0.1 {port} '{requests}'"));
-    assert_eq!(test_box.shell(&format!("python3 send.py plain.test 80 '{requests}'")).ok(), outside.ok());
+    assert_eq!(
+        test_box.shell(&format!("python3 send.py plain.test 80 '{requests}'")).ok(),
+        outside.ok()
+    );
     assert_eq!(outside.stdout.matches("200 OK").count(), 3);
 
-    for (target, start) in [("/wait", "HTTP/1.1 200 OK\r\n"), ("/hints/wait", "HTTP/1.1 103 Early Hints\r\n")] {
+    for (target, start) in
+        [("/wait", "HTTP/1.1 200 OK\r\n"), ("/hints/wait", "HTTP/1.1 103 Early Hints\r\n")]
+    {
         let output = test_box.shell(&format!("python3 send.py plain.test 80 '{}'", get(target)));
-        assert!(output.ok().starts_with(start) && output.stdout.contains(target), "{}", output.stdout);
+        assert!(
+            output.ok().starts_with(start) && output.stdout.contains(target),
+            "{}",
+            output.stdout
+        );
     }
 }
 
@@ -113,9 +130,13 @@ fn a_server_learns_that_a_client_has_left() {
 #[test]
 fn hints_and_trailers_arrive_without_the_secret() {
     let (test_box, _server, _) = start();
-    let output = test_box.shell(r#"curl -sS --http1.1 -D - -H "x-api-key: $API_KEY" https://api.test/hints"#);
+    let output = test_box
+        .shell(r#"curl -sS --http1.1 -D - -H "x-api-key: $API_KEY" https://api.test/hints"#);
     let text = output.never_shows(KEY).ok();
-    assert!(text.contains("HTTP/1.1 103 Early Hints\r\nlink: </[REDACTED]>\r\n\r\nHTTP/1.1 200"), "{text}");
+    assert!(
+        text.contains("HTTP/1.1 103 Early Hints\r\nlink: </[REDACTED]>\r\n\r\nHTTP/1.1 200"),
+        "{text}"
+    );
     assert!(text.contains("x-sum: [REDACTED]\r\n"), "{text}");
 }
 
@@ -132,7 +153,8 @@ fn an_ambiguous_request_is_refused_with_the_reason() {
         (with(r"Transfer-Encoding: chunked, gzip"), 400, "not plain `chunked`"),
         (with(&[r"a: b"; 257].join(r"\r\n")), 431, "more than 64 KiB or 256 headers"),
     ];
-    let script = cases.iter().map(|(request, ..)| format!("python3 send.py plain.test 80 '{request}';"));
+    let script =
+        cases.iter().map(|(request, ..)| format!("python3 send.py plain.test 80 '{request}';"));
     let output = test_box.shell(&script.collect::<String>());
     let replies: Vec<_> = output.ok().split("HTTP/1.1 ").skip(1).collect();
     assert_eq!(replies.len(), cases.len(), "{replies:#?}");

@@ -1,11 +1,12 @@
 //! Debuggers, GPUs, and what else the kernel refuses in a box.
 
 use super::test_box;
-use crate::harness::{Running, SECRET, TestBox, binary};
+use crate::harness::{Running, SECRET, Sink, TestBox, binary};
 
 const PROGRAM: &str = "int twice(int n) { return 2 * n; }\nint main(void) { return twice(21); }\n";
 /// Calls keyctl, which the host answers and the box refuses, and exits with its argument.
-const CALLS: &str = "import ctypes, sys; ctypes.CDLL(None).syscall(250, 0, -3, 0); sys.exit(int(sys.argv[1]))";
+const CALLS: &str =
+    "import ctypes, sys; ctypes.CDLL(None).syscall(250, 0, -3, 0); sys.exit(int(sys.argv[1]))";
 
 fn denials(test_box: &TestBox) -> String {
     test_box.here(&["log", "--denied"]).ok().into()
@@ -16,8 +17,14 @@ fn a_debugger_is_told_the_grant_and_then_works_as_on_the_host() {
     let test_box = test_box();
     test_box.write("project/twice.c", PROGRAM).outside("gcc -g twice.c -o twice").ok();
     let debuggers = [
-        ("gdb", "gdb -batch -ex 'break twice' -ex run -ex 'print n' -ex 'set var n = 4' -ex finish ./twice | grep -o '[$].*'"),
-        ("strace", "strace -fqq -e trace=exit_group -e signal=none sh -c './twice; exit 3' 2>&1 | grep -o 'exit_group([0-9]*)'"),
+        (
+            "gdb",
+            "gdb -batch -ex 'break twice' -ex run -ex 'print n' -ex 'set var n = 4' -ex finish ./twice | grep -o '[$].*'",
+        ),
+        (
+            "strace",
+            "strace -fqq -e trace=exit_group -e signal=none sh -c './twice; exit 3' 2>&1 | grep -o 'exit_group([0-9]*)'",
+        ),
     ];
     let mut running = test_box.start_here();
     for (name, command) in debuggers {
@@ -39,12 +46,14 @@ fn a_debugger_is_told_the_grant_and_then_works_as_on_the_host() {
 #[test]
 fn what_a_debugger_starts_is_still_in_the_box() {
     let test_box = test_box();
-    test_box.write("project/id_rsa", SECRET).write("private", SECRET);
+    test_box.write("private", SECRET);
+    let sink = Sink::start();
+    let mapped = format!("--map-host=other.test=127.0.0.1:{}", sink.port);
     let script = "strace -f --seccomp-bpf -e trace=unshare -o /dev/null sh -c \
         'cat .env ../private; unshare -U touch escaped; echo $?; curl -sS other.test'";
-    let output = test_box.here(&["shell", "--debugger", "strace", "--map-host=other.test=127.0.0.1:9", "-c", script]);
+    let output = test_box.here(&["shell", "--debugger", "strace", &mapped, "-c", script]);
     output.never_shows(SECRET).says("Operation not permitted").says("[default-deny]");
-    assert!(!test_box.has("project/escaped"));
+    assert!(!test_box.has("project/escaped") && sink.received("").is_empty());
     let attach = "sleep 600 & strace -p $!; kill $!";
     test_box.here(&["shell", "--debugger", "strace", "-c", attach]).says("'strace' cannot attach");
 }
@@ -68,7 +77,10 @@ fn a_refused_call_and_an_inner_sandbox_get_a_line_a_record_and_a_summary() {
     }
     assert!(!test_box.has("project/made"));
     let log = denials(&test_box);
-    assert!(log.contains("enforcement:system-call") && log.contains("enforcement:nested-sandbox"), "{log}");
+    assert!(
+        log.contains("enforcement:system-call") && log.contains("enforcement:nested-sandbox"),
+        "{log}"
+    );
 }
 
 #[test]

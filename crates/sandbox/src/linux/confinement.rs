@@ -69,7 +69,8 @@ impl Confinement {
             // Landlock keeps another process's memory, variables and descriptors closed.
             rules.push((Path::new("/proc"), READ));
             let harmless = layout::DEVICES.into_iter().filter(|path| *path != "/dev/tty");
-            let devices = harmless.map(Path::new).chain(self.sandbox.devices.iter().map(|it| &**it));
+            let devices =
+                harmless.map(Path::new).chain(self.sandbox.devices.iter().map(|it| &**it));
             rules.extend(devices.map(|path| (path, CHANGE_CONTENT | AccessFs::ReadFile)));
         }
         rules

@@ -256,7 +256,11 @@ pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
 fn workload_refusals() -> Result<Rules> {
     let mut rules: Rules = WORKLOAD_REFUSED.iter().map(|(call, _)| (*call, Vec::new())).collect();
     let with_any = |flags: c_int| -> Result<_> {
-        (0..c_int::BITS).map(|bit| 1 << bit).filter(|flag| flags & flag != 0).map(has_flag).collect()
+        (0..c_int::BITS)
+            .map(|bit| 1 << bit)
+            .filter(|flag| flags & flag != 0)
+            .map(has_flag)
+            .collect()
     };
     // A new user namespace brings capabilities back, and every other kind needs those.
     rules.insert(SYS_unshare, with_any(NEW_NAMESPACES)?);

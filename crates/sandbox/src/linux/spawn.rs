@@ -8,7 +8,9 @@ use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType, ThreadNameSpaceType};
 
-use super::{Enclosure, Launch, RefusedCalls, ResourceLimits, landlock, layout, root, seccomp, sys};
+use super::{
+    Enclosure, Launch, RefusedCalls, ResourceLimits, landlock, layout, root, seccomp, sys,
+};
 use crate::{Network, Processes, Sandbox, SandboxError, SandboxKind};
 
 impl Enclosure {
@@ -100,7 +102,10 @@ fn fork_beside(first: Pid) -> io::Result<Option<Pid>> {
     let child = sys::fork_into(libc::CLONE_NEWNS | libc::CLONE_NEWIPC);
     if let Ok(None) = child {
         // It fails only if `first` has ended, and the kernel then kills this process too.
-        let _ = thread::move_into_thread_name_spaces(theirs.as_fd(), ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION);
+        let _ = thread::move_into_thread_name_spaces(
+            theirs.as_fd(),
+            ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION,
+        );
     } else {
         thread::move_into_thread_name_spaces(ours.as_fd(), ThreadNameSpaceType::PROCESS_ID)?;
     }

@@ -38,10 +38,10 @@ impl Init {
             if self.setup.trace_descendants { None } else { self.jobs.keys().next().copied() };
         // Nor are a debugger's, which are found by their ancestors.
         let by_ancestor = || {
-let ancestors = std::iter::successors(parent_of(thread), |thread| parent_of(*thread));
-ancestors.take(MAX_ANCESTORS).find_map(|thread| self.tracer.job_of(thread))
-};
-let job = self.tracer.job_of(thread).or_else(by_ancestor);
+            let ancestors = std::iter::successors(parent_of(thread), |thread| parent_of(*thread));
+            ancestors.take(MAX_ANCESTORS).find_map(|thread| self.tracer.job_of(thread))
+        };
+        let job = self.tracer.job_of(thread).or_else(by_ancestor);
         if let Some(job) = job.or(only_job).and_then(|id| self.jobs.get_mut(&id)) {
             job.denials.print(thread, text, stderr_of);
         }

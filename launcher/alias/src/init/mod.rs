@@ -120,7 +120,8 @@ impl Init {
         #[cfg(target_os = "linux")]
         if self.has_joined_another() {
             // The kernel gives process 1 both of these by itself.
-            rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(io::Error::from)?;
+            rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
+                .map_err(io::Error::from)?;
             sys::block_signals(u64::MAX);
         }
         let mut progress = Progress::Idle;
@@ -167,7 +168,11 @@ impl Init {
                 self.handle_message(message, descriptors)?;
             }
             let is_awaited = !self.kept.is_empty() && !self.terminated;
-            if progress == Progress::NoneLeft && self.closing && self.jobs.is_empty() && !is_awaited && !self.has_neighbours()
+            if progress == Progress::NoneLeft
+                && self.closing
+                && self.jobs.is_empty()
+                && !is_awaited
+                && !self.has_neighbours()
             {
                 return Ok(());
             }

@@ -176,7 +176,9 @@ impl Obstacle {
                 "cannot make a sandbox or a namespace inside the box, which no grant allows; turn its own sandbox off, \
                  or run it outside",
             ),
-            Self::Tracing => (Kind::Debugger, "cannot trace a program, since the box traces each one"),
+            Self::Tracing => {
+                (Kind::Debugger, "cannot trace a program, since the box traces each one")
+            }
             Self::Attaching => (
                 Kind::Debugger,
                 "cannot attach to a process that the box traces, and must start the program itself",

@@ -214,7 +214,8 @@ impl Init {
                 thread.is_alias = true;
                 let mut name = format!("{}{ticket}", crate::TICKET_PREFIX);
                 if ruling.hides_arguments
-                    && exec::arguments(ruling.pid).is_ok_and(|argv| crate::has_an_operand(argv.iter().skip(1)))
+                    && exec::arguments(ruling.pid)
+                        .is_ok_and(|argv| crate::has_an_operand(argv.iter().skip(1)))
                 {
                     name += crate::HAD_AN_OPERAND;
                 }
@@ -275,7 +276,11 @@ impl Init {
         self.send_until_recorded(from_init::Body::Ended(ended), pid)
     }
 
-    pub(super) fn send_until_recorded(&mut self, body: from_init::Body, pid: i32) -> Result<(), ChannelError> {
+    pub(super) fn send_until_recorded(
+        &mut self,
+        body: from_init::Body,
+        pid: i32,
+    ) -> Result<(), ChannelError> {
         let answer = Some(to_init::Body::Recorded(pid));
         self.send(body.clone())?;
         loop {
