@@ -84,6 +84,7 @@ fn serve(
         submitted,
         awaited,
         search_path,
+        process_name,
         client: caller,
     } = command;
     let submitted = submitted.in_trace_of(&request.env);
@@ -113,6 +114,7 @@ fn serve(
     let mcp = waiter.broker.as_ref().map(|broker| broker.connection.clone());
     let start = StartJob {
         job: 0,
+        process_name,
         program,
         argv,
         env,

@@ -243,6 +243,7 @@ impl ExecRequest<'_> {
             submitted,
             awaited,
             search_path: Some(search_path).filter(|folder| !folder.is_empty()),
+            process_name: self.exec.typed.clone(),
             client: None,
         }))
     }
@@ -274,6 +275,7 @@ impl ExecRequest<'_> {
             submitted,
             awaited: awaited(&permit),
             search_path: None,
+            process_name: Vec::new(),
             client: Some(self.place.caller()),
         });
         let server = process.name.clone();
@@ -310,6 +312,7 @@ impl ExecRequest<'_> {
             // The tool's own status is recorded. Its alias could be made to claim any other.
             awaited: awaited(&permit),
             search_path: None,
+            process_name: Vec::new(),
             client: None,
         }))
     }

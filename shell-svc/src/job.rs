@@ -26,6 +26,8 @@ pub(crate) struct Command {
     pub awaited: Vec<String>,
     /// For Python: what goes first in `PYTHONPATH`.
     pub search_path: Option<String>,
+    /// For Python: the path that was typed, after which its process is named.
+    pub process_name: Vec<u8>,
     /// For an MCP server: the caller that it serves.
     pub client: Option<String>,
 }
@@ -44,6 +46,7 @@ impl Command {
             submitted,
             awaited: Vec::new(),
             search_path: None,
+            process_name: Vec::new(),
             client: None,
         }
     }

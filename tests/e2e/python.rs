@@ -326,13 +326,15 @@ print(signal.sigwait([signal.SIGTERM, signal.SIGINT]), open("README.md").read())
 fn the_shell_and_python_share_what_processes_of_one_user_share() {
     let test_box = TestBox::new();
     test_box.write("project/serve.py", SERVES);
-    // The patterns must not match the test's other processes on the host, nor the script itself.
+    test_box.write("project/server", &format!("#!/usr/bin/python3{SERVES}"));
+    // The pattern must not match the test's other processes on the host, nor the script itself.
     let name = format!("srv{}", fastrand::u64(..));
     test_box.write(&format!("project/{name}.py"), SERVES).write(
         "project/share.sh",
         &format!(
             r#"start() {{ exec 3< <(exec python3 "$@"); read -r <&3; }}
             start serve.py; ps -o comm=,args= -p $(cat pid); kill $(cat pid); cat <&3
+            exec 3< <(exec ./server); read -r <&3; ps -o comm= -p $(cat pid); kill $(cat pid); cat <&3
             start serve.py daemon; kill -INT $(cat pid); cat <&3
             start {name}.py; [ "$(pgrep -f {name})" = "$(cat pid)" ]; echo $?; kill $(cat pid); cat <&3
             sleep 600 & python3 -c 'import os, sys; os.kill(int(sys.argv[1]), 15)' $!; wait $!; echo $?

@@ -1,6 +1,7 @@
 //! Describes what a sandbox may see and do, independently of how a kernel enforces it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use bulkhead_service_spec::{NetworkAccess, Privileges};
@@ -182,6 +183,14 @@ impl Sandbox {
         if let Ok(real) = path.canonicalize() {
             self.links.extend(links_along(path));
             self.expose(&real, Access::Read);
+        }
+    }
+
+    /// Makes `/proc` writable, except for the host's root, who could change the kernel's settings there.
+    pub fn open_proc(&mut self) {
+        let own = rustix::process::geteuid().as_raw();
+        if std::fs::metadata("/proc/sys").is_ok_and(|it| it.uid() != own) {
+            self.proc = Access::Write;
         }
     }
 

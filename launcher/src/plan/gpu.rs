@@ -1,10 +1,10 @@
 //! What `--gpu` shows: the devices for computing and rendering, and what their drivers read. No display is among them.
 
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_sandbox::{Access, Sandbox};
+use bulkhead_sandbox::Sandbox;
 
 /// Each folder, with how the names of the devices in it begin.
 const DEVICES: [(&str, &[&str]); 3] = [
@@ -42,11 +42,9 @@ pub(super) fn show_in(sandbox: &mut Sandbox) {
         return;
     }
     DESCRIPTIONS.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
-    // CUDA fails to start unless it can name its threads through `/proc`. Root could change the host's kernel there.
-    let own = rustix::process::geteuid().as_raw();
-    let is_root = fs::metadata("/proc/sys").ok().is_none_or(|it| it.uid() == own);
-    if !is_root && devices.iter().any(|it| it == Path::new("/dev/nvidiactl")) {
-        sandbox.proc = Access::Write;
+    // CUDA fails to start unless it can name its threads through `/proc`.
+    if devices.iter().any(|it| it == Path::new("/dev/nvidiactl")) {
+        sandbox.open_proc();
     }
     sandbox.devices.extend(devices);
 }

@@ -25,7 +25,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.rfile.read()
             return print("left", file=open("seen", "a"))
         body = ascii(target).encode() + b"\n"
-        self.wfile.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n" % (len(body), body))
+        self.wfile.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n%X\r\n%b\r\n0\r\n" % (len(body), body))
         self.wfile.write(f"x-sum: {key}\r\n\r\n".encode() if self.path.startswith("/hints") else b"\r\n")
 plain, secure = (http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in "ab")
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -35,7 +35,8 @@ fn a_debugger_is_told_the_grant_and_then_works_as_on_the_host() {
         test_box.here(&["allow", "--debugger", name]).says("no rule on commands sees").ok();
         let outside = test_box.outside(command);
         assert_eq!(outside.ok().lines().count(), 2);
-        assert_eq!(running.ask("bash debug"), format!("{}[0]", outside.stdout));
+        assert_eq!(running.ask("bash debug 2>/dev/null"), format!("{}[0]", outside.stdout));
+        assert_eq!(test_box.script("bash debug").ok(), outside.stdout);
         test_box.here(&["revoke", "--debugger", name]).ok();
         assert!(running.ask("bash debug").contains(&hint));
     }

@@ -16,6 +16,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
 
 use super::leaders;
+use super::name_link::NameLink;
 use super::notice::Denials;
 
 pub(super) struct Job {
@@ -28,11 +29,15 @@ pub(super) struct Job {
     /// For an untraced job, the socket on which its session's leader reports stops and the exit.
     pub leader: Option<UnixStream>,
     pub denials: Denials,
+    /// The link by which the first process is started, until its exec.
+    #[cfg(target_os = "linux")]
+    pub link: Option<NameLink>,
 }
 
 /// What the job's first process needs between fork and exec.
 struct FirstProcess<'a> {
     start: &'a StartJob,
+    program: Vec<u8>,
     inheritance: &'a Inheritance,
     descriptors: &'a [(RawFd, OwnedFd)],
     rules: &'a JobRules,
@@ -56,8 +61,17 @@ impl Job {
             relay => Some(replace_terminal(&mut descriptors, relay)?),
         };
         let (mut handshake, far) = UnixStream::pair()?;
-        let first_process =
-            FirstProcess { start, inheritance, descriptors: &descriptors, rules, handshake: far };
+        let link = if setup.untraced { None } else { NameLink::new(start) };
+        let program =
+            link.as_ref().map_or_else(|| start.program.clone(), |it| text::bytes(&it.path));
+        let first_process = FirstProcess {
+            start,
+            program,
+            inheritance,
+            descriptors: &descriptors,
+            rules,
+            handshake: far,
+        };
         if sys::fork()?.is_none() {
             drop(handshake);
             match &terminal {
@@ -88,6 +102,8 @@ impl Job {
             threads: 1,
             leader: setup.untraced.then_some(handshake),
             denials: Denials::new(stderr),
+            #[cfg(target_os = "linux")]
+            link,
         };
         Ok((job, terminal.into_iter().flatten().collect()))
     }
@@ -213,7 +229,7 @@ impl FirstProcess<'_> {
             self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
         // Last of all, since init's own descriptors may be above a lowered limit.
         let limit = || crate::limits::apply(&self.inheritance.limits);
-        sys::exec(&self.start.program, &self.start.argv, &self.start.env, &descriptors, limit)
+        sys::exec(&self.program, &self.start.argv, &self.start.env, &descriptors, limit)
     }
 }
 

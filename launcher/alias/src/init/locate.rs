@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::fd::OwnedFd;
 
-use bulkhead_proto::procfs::ProcFile;
+use bulkhead_proto::procfs::{self, ProcFile};
 use bulkhead_proto::v1::Notice;
 use bulkhead_proto::v1::notice::Subject;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -18,7 +18,13 @@ impl Init {
     pub(super) fn deliver_to_thread(&mut self, notice: &Notice) {
         let thread = match &notice.subject {
             Some(Subject::Process(process)) => Some(process.thread),
-            Some(Subject::ClientPort(port)) => owner_of_port(*port, self.tracer.threads()),
+            Some(Subject::ClientPort(port)) => {
+                let all = self.obstacles.has_released.then(|| procfs::pids("/proc".as_ref()));
+                owner_of_port(
+                    *port,
+                    self.tracer.threads().chain(all.into_iter().flatten().flatten()),
+                )
+            }
             None => None,
         };
         if self.setup.leaves_denials

@@ -29,6 +29,8 @@ pub(super) struct Obstacles {
     pub calls: Option<RefusedCalls>,
     /// By the process whose failure would show that it mattered. Each is dropped when that process ends.
     untold: HashMap<i32, Refusal>,
+    /// Some process may be a debugger's child, which init does not trace.
+    pub has_released: bool,
     told: HashSet<(u64, Option<Pid>, String)>,
 }
 
@@ -50,7 +52,12 @@ enum Obstacle {
 
 impl Obstacles {
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { calls: RefusedCalls::inherited()?, untold: HashMap::new(), told: HashSet::new() })
+        Ok(Self {
+            calls: RefusedCalls::inherited()?,
+            untold: HashMap::new(),
+            has_released: false,
+            told: HashSet::new(),
+        })
     }
 
     /// Notes a program that fails in a box before it makes any call that is reported.
@@ -71,6 +78,7 @@ impl Obstacles {
 
     /// The process may now trace its children.
     pub fn note_release(&mut self, pid: i32) {
+        self.has_released = true;
         self.untold.retain(|known, it| *known != pid || it.obstacle != Obstacle::Tracing);
     }
 }

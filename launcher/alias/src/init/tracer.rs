@@ -159,8 +159,16 @@ impl Init {
             ptrace::resume(pid, 0);
             return Ok(());
         }
+        let link = self.jobs.get_mut(&thread.job).and_then(|job| job.link.take());
         match exec::inspect(pid) {
+            Ok(exec) if link.as_ref().is_some_and(|link| link.program != exec.executable) => {
+                self.refuse(pid, "the program was replaced as it started");
+            }
             Ok(mut exec) => {
+                if link.is_some() {
+                    exec.typed.clone_from(&exec.executable);
+                    exec.located.clone_from(&exec.executable);
+                }
                 self.tracer.execs += 1;
                 thread.held_at = Some(self.tracer.execs);
                 thread.program = pid;

@@ -1,0 +1,44 @@
+//! Gives a job's process the name that its caller typed, such as `pytest`, so that `ps` and `pkill` know it by that.
+//!
+//! The kernel names a process after the path that it was started by. That path may since lead elsewhere, so the job is
+//! started by a new link of the same name. The box can change that link too, so init checks what was loaded.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bulkhead_proto::text;
+use bulkhead_proto::v1::StartJob;
+
+pub(super) struct NameLink {
+    pub path: PathBuf,
+    #[cfg(target_os = "linux")]
+    pub program: Vec<u8>,
+}
+
+impl NameLink {
+    /// Returns `None` if no link is needed, or none can be made.
+    pub fn new(start: &StartJob) -> Option<Self> {
+        let program = text::path(&start.program);
+        let name = text::path(&start.process_name).file_name()?;
+        if program.file_name() == Some(name) {
+            return None;
+        }
+        let folder = format!("/dev/shm/.bulkhead-{}", text::random_hex::<8>().ok()?);
+        fs::create_dir(&folder).ok()?;
+        let link = Self {
+            path: Path::new(&folder).join(name),
+            #[cfg(target_os = "linux")]
+            program: start.program.clone(),
+        };
+        std::os::unix::fs::symlink(program, &link.path).ok()?;
+        Some(link)
+    }
+}
+
+impl Drop for NameLink {
+    fn drop(&mut self) {
+        // Whatever is left goes with the box.
+        let _ = fs::remove_file(&self.path);
+        let _ = self.path.parent().map(fs::remove_dir);
+    }
+}
