@@ -16,6 +16,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
 
 use super::leaders;
+#[cfg(target_os = "linux")]
 use super::name_link::NameLink;
 use super::notice::Denials;
 
@@ -61,9 +62,11 @@ impl Job {
             relay => Some(replace_terminal(&mut descriptors, relay)?),
         };
         let (mut handshake, far) = UnixStream::pair()?;
+        #[cfg(target_os = "linux")]
         let link = if setup.untraced { None } else { NameLink::new(start) };
-        let program =
-            link.as_ref().map_or_else(|| start.program.clone(), |it| text::bytes(&it.path));
+        let program = start.program.clone();
+        #[cfg(target_os = "linux")]
+        let program = link.as_ref().map_or(program, |link| text::bytes(&link.path));
         let first_process = FirstProcess {
             start,
             program,

@@ -11,6 +11,7 @@ mod job;
 mod leaders;
 #[cfg(target_os = "linux")]
 mod locate;
+#[cfg(target_os = "linux")]
 mod name_link;
 mod notice;
 #[cfg(target_os = "linux")]

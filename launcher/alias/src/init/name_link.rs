@@ -7,12 +7,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use bulkhead_proto::text;
-use bulkhead_proto::v1::StartJob;
+use bulkhead_proto::v1::{Exec, StartJob};
 
 pub(super) struct NameLink {
     pub path: PathBuf,
-    #[cfg(target_os = "linux")]
-    pub program: Vec<u8>,
+    program: Vec<u8>,
+    argv: Vec<Vec<u8>>,
 }
 
 impl NameLink {
@@ -27,11 +27,15 @@ impl NameLink {
         fs::create_dir(&folder).ok()?;
         let link = Self {
             path: Path::new(&folder).join(name),
-            #[cfg(target_os = "linux")]
             program: start.program.clone(),
+            argv: start.argv.clone(),
         };
         std::os::unix::fs::symlink(program, &link.path).ok()?;
         Some(link)
+    }
+
+    pub fn has_loaded(&self, exec: &Exec) -> bool {
+        exec.executable == self.program && exec.argv == self.argv
     }
 }
 

@@ -161,7 +161,7 @@ impl Init {
         }
         let link = self.jobs.get_mut(&thread.job).and_then(|job| job.link.take());
         match exec::inspect(pid) {
-            Ok(exec) if link.as_ref().is_some_and(|link| link.program != exec.executable) => {
+            Ok(exec) if link.as_ref().is_some_and(|link| !link.has_loaded(&exec)) => {
                 self.refuse(pid, "the program was replaced as it started");
             }
             Ok(mut exec) => {
