@@ -129,6 +129,12 @@ pub fn shell(name: &str) -> Option<PathBuf> {
 
 #[cfg(target_os = "linux")]
 fn backend(engine: Engine) -> Result<Backend> {
+    // The call is made so that the outer box tells its user of the refusal.
+    if Path::new(bulkhead_alias::ALIAS_PATH).exists()
+        && nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWUSER).is_err()
+    {
+        return Err("this is inside a box, where no other can start\n  fix: run the command as it is, since it is confined already".into());
+    }
     let landlock = bulkhead_sandbox::LandlockAbi::detect(landlock_cap()?)?;
     if engine == Engine::Native {
         bulkhead_sandbox::linux::Enclosure::check_tracing()?;

@@ -183,7 +183,8 @@ fn after(request: &httparse::Request<'_, '_>) -> Result<Part, Defect> {
         let is_sound = coding.eq_ignore_ascii_case(b"chunked") && request.version == Some(1);
         return if is_sound { Ok(Part::ChunkSize) } else { Err(Defect::Coding) };
     }
-    let switches = request.method == Some("CONNECT") || values("sec-websocket-key").count() > 0;
+    // Some clients offer h2c with each request, and the gateway never takes it.
+    let switches = request.method == Some("CONNECT") || values("upgrade").any(|it| it != b"h2c");
     Ok(match length {
         _ if switches => Part::Unknown,
         None | Some(0) => Part::Head,

@@ -64,7 +64,7 @@ fn a_refused_call_and_an_inner_sandbox_get_a_line_a_record_and_a_summary() {
     let test_box = test_box();
     test_box.outside(&format!("ln '{}' inner || cp '{0}' inner", binary().display())).ok();
     let output = test_box.script(&format!(
-        "python3 -c '{CALLS}' 1; unshare -r true 2>&1 | cat; bwrap --ro-bind / / touch made; ./inner doctor >/dev/null"
+        "python3 -c '{CALLS}' 1; unshare -r true 2>&1 | cat; bwrap --ro-bind / / touch made; ./inner shell -c 'touch made'"
     ));
     for line in [
         "' was refused the system call keyctl, which no grant allows.",
@@ -73,6 +73,7 @@ fn a_refused_call_and_an_inner_sandbox_get_a_line_a_record_and_a_summary() {
         "bulkhead: 'inner' cannot make a sandbox",
         "why: it was refused the system call keyctl",
         "  run bwrap\n",
+        "this is inside a box",
     ] {
         assert_eq!(output.stderr.matches(line).count(), 1, "{line} in {}", output.stderr);
     }
