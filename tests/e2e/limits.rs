@@ -31,6 +31,16 @@ fn children_made(running: &mut Running) -> usize {
 }
 
 #[test]
+fn python_shares_the_shells_process_ids_under_a_limit_on_them() {
+    if !can_limit_processes("the limit on processes") {
+        return;
+    }
+    let test_box = without_cgroup("processes = 64\nmemory = '1GiB'");
+    let script = "sleep 600 & python3 -c \"import os; os.kill($!, 15)\"; wait $!; echo $?";
+    assert_eq!(test_box.shell(script).ok(), "143\n");
+}
+
+#[test]
 fn the_report_names_each_limit_and_its_means() {
     let test_box = without_cgroup("memory = '1.5GB'\ncpus = 1\nwall_time = '30m'");
     test_box.shell("true").exits(0).says(

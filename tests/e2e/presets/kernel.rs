@@ -1,7 +1,7 @@
 //! Debuggers, GPUs, and what else the kernel refuses in a box.
 
 use super::test_box;
-use crate::harness::{Running, SECRET, Sink, TestBox, binary};
+use crate::harness::{Running, SECRET, Sink, TestBox, binary, is_portable};
 
 const PROGRAM: &str = "int twice(int n) { return 2 * n; }\nint main(void) { return twice(21); }\n";
 /// Calls keyctl, which the host answers and the box refuses, and exits with its argument.
@@ -107,10 +107,12 @@ fn a_grant_shows_the_gpu_and_no_other_device() {
         ln -s /proc/self/fd fd; mount --rbind . /dev; cd ../project
         list='for device in /dev/{nvidia0,nvidiactl,dri/renderD128,dri/card0,other}; do
             head -c 1 2>/dev/null <>$device | wc -c; done 2>/dev/null | tr -d "\n"; ls -d /sys/dev/char 2>/dev/null; echo'
-        "$0" shell -c "$list"; "$0" allow --gpu; "$0" shell -c "$list"; "$0" revoke --gpu; "$0" shell -c "$list""#;
+        "$0" $1 -c "$list"; "$0" allow --gpu; "$0" $1 -c "$list"; "$0" revoke --gpu; "$0" $1 -c "$list""#;
     let mut command = test_box.host("unshare");
     command.current_dir(test_box.at("project"));
     command.args(["-cm", "--keep-caps", "bash", "-c", script]).arg(binary());
+    // The embedded shell opens no device of the host.
+    command.arg(if is_portable() { "run bash" } else { "shell" });
     assert_eq!(Running::start(&mut command).finish().ok(), "00000\n11100/sys/dev/char\n\n00000\n");
     test_box.here(&["allow", "--gpu", "--for", "1m"]).exits(1).says("leave --for out");
 }
