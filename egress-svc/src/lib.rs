@@ -25,6 +25,8 @@ pub mod fuzzing;
 mod gateway;
 mod git;
 mod headers;
+mod http1;
+mod http2;
 mod limits;
 mod mcp_servers;
 mod meter;

@@ -16,6 +16,8 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
 
 use super::leaders;
+#[cfg(target_os = "linux")]
+use super::name_link::NameLink;
 use super::notice::Denials;
 
 pub(super) struct Job {
@@ -28,11 +30,15 @@ pub(super) struct Job {
     /// For an untraced job, the socket on which its session's leader reports stops and the exit.
     pub leader: Option<UnixStream>,
     pub denials: Denials,
+    /// The link by which the first process is started, until its exec.
+    #[cfg(target_os = "linux")]
+    pub link: Option<NameLink>,
 }
 
 /// What the job's first process needs between fork and exec.
 struct FirstProcess<'a> {
     start: &'a StartJob,
+    program: Vec<u8>,
     inheritance: &'a Inheritance,
     descriptors: &'a [(RawFd, OwnedFd)],
     rules: &'a JobRules,
@@ -56,8 +62,19 @@ impl Job {
             relay => Some(replace_terminal(&mut descriptors, relay)?),
         };
         let (mut handshake, far) = UnixStream::pair()?;
-        let first_process =
-            FirstProcess { start, inheritance, descriptors: &descriptors, rules, handshake: far };
+        #[cfg(target_os = "linux")]
+        let link = if setup.untraced { None } else { NameLink::new(start) };
+        let program = start.program.clone();
+        #[cfg(target_os = "linux")]
+        let program = link.as_ref().map_or(program, |link| text::bytes(&link.path));
+        let first_process = FirstProcess {
+            start,
+            program,
+            inheritance,
+            descriptors: &descriptors,
+            rules,
+            handshake: far,
+        };
         if sys::fork()?.is_none() {
             drop(handshake);
             match &terminal {
@@ -88,6 +105,8 @@ impl Job {
             threads: 1,
             leader: setup.untraced.then_some(handshake),
             denials: Denials::new(stderr),
+            #[cfg(target_os = "linux")]
+            link,
         };
         Ok((job, terminal.into_iter().flatten().collect()))
     }
@@ -191,6 +210,9 @@ impl FirstProcess<'_> {
             .map_err(io::Error::other)?;
         process::umask(Mode::from_bits_truncate(self.inheritance.umask as _));
         sys::reset_signals(self.inheritance.ignored_signals);
+        sys::block_signals(self.inheritance.blocked_signals);
+        #[cfg(target_os = "linux")]
+        self.inheritance.scheduling.iter().for_each(bulkhead_sandbox::linux::scheduling::apply);
         // Only a higher priority than the box's is refused.
         let _ = process::setpriority_process(None, self.inheritance.niceness);
         let mut entered = Ok(());
@@ -210,7 +232,7 @@ impl FirstProcess<'_> {
             self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
         // Last of all, since init's own descriptors may be above a lowered limit.
         let limit = || crate::limits::apply(&self.inheritance.limits);
-        sys::exec(&self.start.program, &self.start.argv, &self.start.env, &descriptors, limit)
+        sys::exec(&self.program, &self.start.argv, &self.start.env, &descriptors, limit)
     }
 }
 

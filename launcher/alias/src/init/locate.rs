@@ -4,18 +4,27 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::fd::OwnedFd;
 
-use bulkhead_proto::procfs::ProcFile;
+use bulkhead_proto::procfs::{self, ProcFile};
 use bulkhead_proto::v1::Notice;
 use bulkhead_proto::v1::notice::Subject;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::Init;
+use super::obstacles::parent_of;
+
+const MAX_ANCESTORS: usize = 64;
 
 impl Init {
     pub(super) fn deliver_to_thread(&mut self, notice: &Notice) {
         let thread = match &notice.subject {
             Some(Subject::Process(process)) => Some(process.thread),
-            Some(Subject::ClientPort(port)) => owner_of_port(*port, self.tracer.threads()),
+            Some(Subject::ClientPort(port)) => {
+                let all = self.obstacles.has_released.then(|| procfs::pids("/proc".as_ref()));
+                owner_of_port(
+                    *port,
+                    self.tracer.threads().chain(all.into_iter().flatten().flatten()),
+                )
+            }
             None => None,
         };
         if self.setup.leaves_denials
@@ -33,9 +42,13 @@ impl Init {
         // An untraced tool's children are unknown, but its sandbox has only the one job.
         let only_job =
             if self.setup.trace_descendants { None } else { self.jobs.keys().next().copied() };
-        if let Some(job) =
-            self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id))
-        {
+        // Nor are a debugger's, which are found by their ancestors.
+        let by_ancestor = || {
+            let ancestors = std::iter::successors(parent_of(thread), |thread| parent_of(*thread));
+            ancestors.take(MAX_ANCESTORS).find_map(|thread| self.tracer.job_of(thread))
+        };
+        let job = self.tracer.job_of(thread).or_else(by_ancestor);
+        if let Some(job) = job.or(only_job).and_then(|id| self.jobs.get_mut(&id)) {
             job.denials.print(thread, text, stderr_of);
         }
     }
