@@ -8,6 +8,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::disk::{self, FileInfo, moved};
+use crate::enforcer::Enforcer;
 use crate::failure::Result;
 use crate::hard_links::HardLinks;
 use crate::lock;
@@ -38,6 +39,15 @@ pub(crate) struct Access {
     pub is_known: bool,
     /// It releases a held change that has been found safe.
     pub is_reviewed: bool,
+}
+
+/// What a search for a file's other names needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Searcher<'a> {
+    pub links: &'a Mutex<HardLinks>,
+    /// To search a closed folder, the caller must be permitted to change its mode.
+    pub enforcer: &'a Enforcer,
+    pub caller: &'a str,
 }
 
 impl Access {
@@ -88,12 +98,12 @@ pub(crate) fn remove(
 
 /// A new name gives access to the content, so it needs a read and a write under every old name.
 pub(crate) fn hard_link(
-    links: &Mutex<HardLinks>,
+    searcher: Searcher<'_>,
     old: &Path,
     info: FileInfo,
     new: &Path,
 ) -> Vec<Access> {
-    let mut accesses = on_every_name(links, old, info, read_and_write(old).into());
+    let mut accesses = on_every_name(searcher, old, info, read_and_write(old).into());
     accesses.extend([
         Access::quiet(Operation::ReadContent, new),
         Access::new(creating_operation(info.kind()), new),
@@ -160,7 +170,7 @@ pub(crate) fn rename_newly_created(
 
 /// The accesses, and the same again for each other hard link to the file.
 pub(crate) fn on_every_name(
-    links: &Mutex<HardLinks>,
+    searcher: Searcher<'_>,
     path: &Path,
     info: FileInfo,
     mut accesses: Vec<Access>,
@@ -168,7 +178,13 @@ pub(crate) fn on_every_name(
     if !info.has_other_names() {
         return accesses;
     }
-    let names = lock(links).other_names(path, info);
+    let Searcher { links, enforcer, caller } = searcher;
+    let may_open = |folder: &Path| {
+        enforcer
+            .enforce(caller, [Access::new(Operation::SetPermissions, folder)], || Ok(()))
+            .is_ok()
+    };
+    let names = lock(links).other_names(path, info, &may_open);
     match names {
         Ok(names) => {
             let again = names.iter().flat_map(|name| {

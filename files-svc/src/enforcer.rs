@@ -123,9 +123,7 @@ impl Enforcer {
         for path in paths {
             visible.insert(path.to_path_buf());
             let folder = path.parent().filter(|_| !roots.iter().any(|root| root == path));
-            // A `@mask` rule hides only the content.
-            let look_up =
-                Access { is_known: true, ..Access::new(FileOperation::ReadMetadata, path) };
+            let look_up = Access::new(FileOperation::ReadMetadata, path);
             let list = folder.map(|folder| Access::new(FileOperation::Enumerate, folder));
             let accesses = list.into_iter().chain([look_up]);
             for access in accesses.flat_map(|access| self.case_folding.with_variants(access)) {
@@ -134,7 +132,7 @@ impl Enforcer {
                     let ask = self.build_ask(
                         caller,
                         Access { is_case_variant: false, ..access.clone() },
-                        true,
+                        false,
                     );
                     questions.extend(ask.map(|(ask, _)| (ask, path)));
                 }

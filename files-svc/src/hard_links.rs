@@ -17,6 +17,9 @@ const MAX_REMEMBERED: usize = 500_000;
 const MAX_OPENED: usize = 16;
 const LIST_AND_ENTER: u32 = 0o500;
 
+/// Decides whether a closed folder's mode may be lifted for a search.
+pub(crate) type MayOpen<'a> = &'a dyn Fn(&Path) -> bool;
+
 pub(crate) struct HardLinks {
     roots: Vec<PathBuf>,
     files: HashMap<Identity, Names>,
@@ -38,7 +41,8 @@ pub(crate) enum SearchError {
     TooMany,
 }
 
-struct Search {
+struct Search<'a> {
+    may_open: MayOpen<'a>,
     /// It may have one name left, if the name that it was opened by has been removed.
     wanted: Identity,
     /// How many more entries may be looked at.
@@ -69,6 +73,7 @@ impl HardLinks {
         &mut self,
         path: &Path,
         info: FileInfo,
+        may_open: MayOpen<'_>,
     ) -> Result<Vec<PathBuf>, SearchError> {
         if self.files.len() > MAX_REMEMBERED {
             self.files.clear();
@@ -82,7 +87,7 @@ impl HardLinks {
         names.paths.insert(path.into());
         if names.paths.len() as u64 + names.elsewhere != count {
             names.elsewhere = 0;
-            self.search(path, identity, count)?;
+            self.search(path, identity, count, may_open)?;
         }
         let names = self.files.get(&identity).into_iter().flat_map(|names| &names.paths);
         Ok(names.filter(|name| *name != path).cloned().collect())
@@ -107,14 +112,26 @@ impl HardLinks {
         }
     }
 
-    fn search(&mut self, start: &Path, identity: Identity, count: u64) -> Result<(), SearchError> {
+    fn search(
+        &mut self,
+        start: &Path,
+        identity: Identity,
+        count: u64,
+        may_open: MayOpen<'_>,
+    ) -> Result<(), SearchError> {
         let roots = self.roots.clone();
         let in_a_root = |path: &&Path| roots.iter().any(|root| path.starts_with(root));
         let near = start.ancestors().skip(1).take_while(in_a_root);
         let far = roots.iter().map(PathBuf::as_path).filter(|root| !start.starts_with(root));
         let counts = HashMap::new();
-        let mut search =
-            Search { wanted: identity, left: MAX_SEARCHED, opened: 0, closed: None, counts };
+        let mut search = Search {
+            may_open,
+            wanted: identity,
+            left: MAX_SEARCHED,
+            opened: 0,
+            closed: None,
+            counts,
+        };
         let mut searched = start;
         for tree in near.chain(far) {
             self.walk(tree, searched, &mut search)?;
@@ -138,7 +155,7 @@ impl HardLinks {
         &mut self,
         tree: &Path,
         skipped: &Path,
-        search: &mut Search,
+        search: &mut Search<'_>,
     ) -> Result<(), SearchError> {
         if let Ok(stat) = disk::stat(tree) {
             self.note_file(|| tree.into(), FileInfo::of(&stat), search);
@@ -148,7 +165,7 @@ impl HardLinks {
             let visited = self.visit(&path, search);
             if matches!(visited, Err(Failure::Os(Errno::ACCESS)))
                 && search.opened < MAX_OPENED
-                && let Some(_open) = OpenedFolder::at(&path)
+                && let Some(_open) = OpenedFolder::at(&path, search.may_open)
             {
                 search.opened += 1;
                 self.walk(&path, skipped, search)?;
@@ -168,7 +185,7 @@ impl HardLinks {
     }
 
     /// Notes the linked files in a folder, and returns the folders in it.
-    fn visit(&mut self, path: &Path, search: &mut Search) -> failure::Result<Vec<PathBuf>> {
+    fn visit(&mut self, path: &Path, search: &mut Search<'_>) -> failure::Result<Vec<PathBuf>> {
         let (folder, entries) = disk::children(path)?;
         search.left = search.left.saturating_sub(entries.len());
         for (name, _) in entries.iter().filter(|(_, kind)| *kind == FileType::RegularFile) {
@@ -187,7 +204,12 @@ impl HardLinks {
         Ok(folders)
     }
 
-    fn note_file(&mut self, path: impl FnOnce() -> PathBuf, info: FileInfo, search: &mut Search) {
+    fn note_file(
+        &mut self,
+        path: impl FnOnce() -> PathBuf,
+        info: FileInfo,
+        search: &mut Search<'_>,
+    ) {
         if info.has_other_names() || info.identity == search.wanted {
             search.counts.insert(info.identity, info.link_count);
             self.files.entry(info.identity).or_default().paths.insert(path());
@@ -196,11 +218,12 @@ impl HardLinks {
 }
 
 impl<'a> OpenedFolder<'a> {
-    fn at(path: &'a Path) -> Option<Self> {
+    fn at(path: &'a Path, may_open: MayOpen<'_>) -> Option<Self> {
         let (identity, mode) = identity_and_mode(path)?;
         // A change of the mode can clear the setgid bit for good.
         let is_closed = mode & LIST_AND_ENTER != LIST_AND_ENTER && mode & 0o2000 == 0;
-        let is_opened = is_closed && disk::set_folder_mode(path, mode | LIST_AND_ENTER).is_ok();
+        let may_change = is_closed && !belongs_to_another_user(path) && may_open(path);
+        let is_opened = may_change && disk::set_folder_mode(path, mode | LIST_AND_ENTER).is_ok();
         is_opened.then(|| Self { path, identity, mode })
     }
 }
@@ -246,8 +269,11 @@ mod tests {
             fs::hard_link(&start, at(name)).unwrap();
         }
         let mut links = HardLinks::new(vec![at("one"), at("two")]);
-        let mut others =
-            || links.other_names(&start, FileInfo::of(&disk::stat(&start).unwrap())).unwrap();
+        let mut others = || {
+            links
+                .other_names(&start, FileInfo::of(&disk::stat(&start).unwrap()), &|_| false)
+                .unwrap()
+        };
         assert_eq!(others(), [at("one/b"), at("two/c")]);
         fs::rename(at("two/c"), at("two/.env")).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/.env")]);

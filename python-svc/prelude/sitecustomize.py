@@ -43,7 +43,11 @@ def _leave_fatal_path() -> None:
         return
     writes = error.errno == _EROFS or error.filename is _unwritten
     try:
-        path = os.path.abspath(os.fsdecode(error.filename))
+        name = os.fsdecode(error.filename)
+        # A bare name may be that of a program which is not installed.
+        if not writes and "/" not in name:
+            return
+        path = os.path.abspath(name)
         os.symlink(("write:" if writes else "read:") + path, _FATAL % os.getpid())
     except (OSError, TypeError, ValueError):
         return

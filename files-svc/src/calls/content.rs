@@ -248,12 +248,7 @@ impl Session<'_> {
     }
 
     fn on_every_name(&self, resolved: &ResolvedPath, accesses: Vec<Access>) -> Result<Vec<Access>> {
-        Ok(accesses::on_every_name(
-            &self.roots.hard_links,
-            &resolved.path,
-            resolved.info()?,
-            accesses,
-        ))
+        Ok(accesses::on_every_name(self.searcher(), &resolved.path, resolved.info()?, accesses))
     }
 
     fn check_folder(&self, resolved: &ResolvedPath) -> Result<()> {

@@ -20,7 +20,7 @@ use bulkhead_checkpoint::service::{self, ServiceError};
 use bulkhead_checkpoint::{Channel, ChannelError, Client, text};
 use rustix::io::Errno;
 
-use crate::accesses::Access;
+use crate::accesses::{Access, Searcher};
 use crate::case_folding::CaseFolding;
 use crate::disk::Identity;
 use crate::enforcer::Enforcer;
@@ -163,6 +163,14 @@ impl Session<'_> {
             Call::SetMode(change) => self.set_mode(&change.path, change.mode),
             Call::SetTime(change) => self.set_time(&change),
             Call::Enter(path) => self.enter(&path),
+        }
+    }
+
+    fn searcher(&self) -> Searcher<'_> {
+        Searcher {
+            links: &self.roots.hard_links,
+            enforcer: &self.roots.enforcer,
+            caller: self.caller,
         }
     }
 

@@ -43,7 +43,7 @@ impl Session<'_> {
         let new = self.find(new, false)?;
         let info = old.info()?;
         new.check_absent()?;
-        let accesses = accesses::hard_link(&self.roots.hard_links, &old.path, info, &new.path);
+        let accesses = accesses::hard_link(self.searcher(), &old.path, info, &new.path);
         self.enforce(accesses, || {
             Ok(fs::linkat(old.folder(), &old.name, new.folder(), &new.name, AtFlags::empty())?)
         })?;

@@ -195,7 +195,7 @@ impl View {
             accesses.push(Access::new(Operation::SetPermissions, path));
         }
         if !accesses.is_empty() {
-            accesses = accesses::on_every_name(&self.hard_links, path, found.info, accesses);
+            accesses = accesses::on_every_name(self.searcher(thread), path, found.info, accesses);
         }
         let apply = |pinned: &PinnedFile| {
             match (size, &writable) {

@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::View;
-use crate::accesses::Access;
+use crate::accesses::{Access, Searcher};
 use crate::callers::Thread;
 use crate::disk::FileInfo;
 use crate::enforcer::Diversions;
@@ -162,6 +162,14 @@ impl View {
             Some(errno) => errno.into(),
             None => self.cannot_divert(thread, path, &error.to_string()),
         })
+    }
+
+    pub(super) fn searcher<'a>(&'a self, thread: &'a Thread) -> Searcher<'a> {
+        Searcher {
+            links: &self.hard_links,
+            enforcer: &self.enforcer,
+            caller: thread.origin.caller.as_ref(),
+        }
     }
 
     pub(super) fn cannot_divert(&self, thread: &Thread, path: &Path, cause: &str) -> Failure {

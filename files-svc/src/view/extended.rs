@@ -2,7 +2,8 @@
 //!
 //! Their names are decided with the lookup, as other attributes are, and their values as the file's content is.
 
-use std::ffi::OsStr;
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
@@ -14,11 +15,16 @@ use super::View;
 use super::diverting::Located;
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
+use crate::disk::Identity;
 use crate::failure::{Failure, Result};
 use crate::lock;
 
 /// Linux has no longer value, and no longer list of names.
 const MAX_BYTES: usize = 64 << 10;
+const MAX_REMEMBERED: usize = 100_000;
+
+/// The attributes that this run has added, and so may change again.
+pub(super) type OwnAttributes = HashSet<(Identity, OsString)>;
 
 /// Fails for an attribute that the view does not have.
 pub(crate) fn check_namespace(name: &OsStr) -> Result<()> {
@@ -44,7 +50,7 @@ impl View {
         let operation = if is_folder { Operation::Enumerate } else { Operation::ReadContent };
         self.enforce_or_divert(
             thread,
-            self.on_every_name(&found, operation),
+            self.on_every_name(thread, &found, operation),
             |_| found.is_known(),
             |diversions| {
                 if diversions.masked.is_none() { Ok(value) } else { Err(Errno::NODATA.into()) }
@@ -69,22 +75,55 @@ impl View {
         };
         self.enforce_or_divert(
             thread,
-            self.on_every_name(&found, Operation::WriteContent),
+            self.on_every_name(thread, &found, Operation::WriteContent),
             |_| found.is_known(),
             |diversions| {
-                // A review would not show the attribute. On this error `cp` and its like go on without it.
+                // A review would not show the attribute.
                 if found.is_diverted_by(diversions) {
-                    self.follow_ups.tell_once(thread, cannot_have_any(path));
-                    return Err(Errno::OPNOTSUPP.into());
+                    return Err(self.decline(
+                        thread,
+                        path,
+                        "a rule masks or reviews files of that name",
+                    ));
                 }
-                self.as_own_change(&[path], Some(&pinned.file), || Ok(change()?))
+                let key = (pinned.identity(), name.to_owned());
+                let old =
+                    read(|buffer| rustix::fs::getxattr(pinned.handle_path(), name, buffer)).ok();
+                let loses_a_value =
+                    old.is_some() && old.as_deref() != value.map(|(value, _)| value);
+                if loses_a_value
+                    && self.saving.is_some()
+                    && !lock(&self.own_attributes).contains(&key)
+                {
+                    return Err(self.decline(
+                        thread,
+                        path,
+                        "undo could not bring the old value back",
+                    ));
+                }
+                self.as_own_change(&[path], Some(&pinned.file), || Ok(change()?))?;
+                let mut own = lock(&self.own_attributes);
+                if old.is_none() && own.len() < MAX_REMEMBERED {
+                    own.insert(key);
+                }
+                Ok(())
             },
         )
     }
 
-    fn on_every_name(&self, found: &Located, operation: Operation) -> Vec<Access> {
+    /// On this error `cp` and its like go on without the attribute.
+    fn decline(&self, thread: &Thread, path: &Path, cause: &str) -> Failure {
+        let path = text::as_text(path);
+        let notice = format!(
+            "an extended attribute of '{path}' can only be changed outside the box, since {cause}."
+        );
+        self.follow_ups.tell_once(thread, text::printable(&notice));
+        Errno::OPNOTSUPP.into()
+    }
+
+    fn on_every_name(&self, thread: &Thread, found: &Located, operation: Operation) -> Vec<Access> {
         let access = Access::new(operation, &found.path);
-        accesses::on_every_name(&self.hard_links, &found.path, found.info, vec![access])
+        accesses::on_every_name(self.searcher(thread), &found.path, found.info, vec![access])
     }
 
     fn find_with_attributes(&self, id: u64) -> Result<Located> {
@@ -102,11 +141,4 @@ fn read(call: impl FnOnce(&mut [u8]) -> rustix::io::Result<usize>) -> Result<Vec
     let length = call(&mut bytes)?;
     bytes.truncate(length);
     Ok(bytes)
-}
-
-fn cannot_have_any(path: &Path) -> String {
-    text::printable(&format!(
-        "'{}' is masked or needs review, so its extended attributes can only be changed outside the box.",
-        text::as_text(path)
-    ))
 }

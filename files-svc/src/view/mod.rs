@@ -66,6 +66,7 @@ pub(crate) struct View {
     /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
     carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
+    own_attributes: Mutex<extended::OwnAttributes>,
     /// Its lock is taken after `paths` and the lock on case probes, and before `nodes` and `hard_links`.
     saving: Option<saving::Saving>,
     /// The lock of their store is taken after `paths`, and before that of `saving`.
@@ -115,6 +116,7 @@ impl View {
             handles: Mutex::new(handles),
             fd_store: Mutex::new(fd_store),
             carriers: Mutex::new(carriers),
+            own_attributes: Mutex::default(),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             saving: setup.undo.map(saving::Saving::new),
             substitutes,

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, PoisonError};
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
+use bulkhead_checkpoint::text;
 use bulkhead_substitutes::Version;
 use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
@@ -62,7 +63,7 @@ impl View {
         let new = self.path_in(parent, name)?;
         let place = self.look_at(&new)?;
         let real = place.path.clone();
-        let accesses = accesses::hard_link(&self.hard_links, old, found.info, &real);
+        let accesses = accesses::hard_link(self.searcher(thread), old, found.info, &real);
         let link = || {
             let (folder, name) = disk::parent(&new)?;
             Ok(rustix::fs::linkat(
@@ -80,6 +81,11 @@ impl View {
                 || place.is_diverted_by(diversions)
                 || diversions.masked.is_some()
             {
+                if found.info.link_count == 0 {
+                    let path = text::as_text(&real);
+                    let notice = format!("a rule masks or reviews '{path}', so it cannot be made from an unnamed file. Write it under its name.");
+                    self.follow_ups.tell_once(thread, text::printable(&notice));
+                }
                 return Err(Errno::XDEV.into());
             }
             self.after_saving(thread, Mutation::Create { path: &real, is_folder: false }, link)

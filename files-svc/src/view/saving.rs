@@ -244,7 +244,7 @@ impl View {
         if info.has_other_names() {
             // A file whose names cannot all be found was refused when it was opened.
             let start = names.first().map_or(last, PathBuf::as_path);
-            let others = lock(&self.hard_links).other_names(start, info);
+            let others = lock(&self.hard_links).other_names(start, info, &|_| false);
             names.extend(others.unwrap_or_default());
         }
         names
@@ -255,7 +255,7 @@ impl View {
         if !info.has_other_names() || saving.has_failed_to_search.load(Ordering::Relaxed) {
             return Vec::new();
         }
-        lock(&self.hard_links).other_names(path, info).unwrap_or_else(|_| {
+        lock(&self.hard_links).other_names(path, info, &|_| false).unwrap_or_else(|_| {
             saving.has_failed_to_search.store(true, Ordering::Relaxed);
             Vec::new()
         })

@@ -48,14 +48,16 @@ pub(crate) fn add_to_overlay(
         if let Some(folder) = &believed {
             add_root(overlay, trusted_paths, folder, &["readable", "writable"]);
         }
+        let named = believed.clone().or_else(|| Some(folders_of(top)?.1));
         // The grant itself is what permits such a folder, so that revoking it takes that back.
-        let granted = || {
-            let (_, folder) = folders_of(top)?;
-            config.roots.iter().any(|root| folder.starts_with(root)).then_some(folder)
-        };
-        if let Some(folder) = believed.or_else(granted) {
+        let is_granted =
+            |folder: &PathBuf| config.roots.iter().any(|root| folder.starts_with(root));
+        if believed.is_some() || named.as_ref().is_some_and(is_granted) {
             // The whole work tree must be readable, since git reports a file that it cannot see as deleted.
             add_root(overlay, trusted_paths, top, &["readable"]);
+        }
+        // A grant may come during the run.
+        if let Some(folder) = named.filter(|folder| folder.to_str().is_some()) {
             run.extend(guard_repository(overlay, trusted_paths, config, &folder));
         }
     }
@@ -141,7 +143,7 @@ fn guard_repository(
     }
     let mut run = vec![folder.join("hooks")];
     if folder.join("objects").is_symlink() {
-        run.push(folder.join("objects/info/alternates"));
+        overlay.label(hooks::GIT, quoting::glob(&folder.join("objects/info/alternates")));
     }
     for module in submodules(folder).iter().filter(|module| module.to_str().is_some()) {
         if config.labels.iter().any(|label| label.name == SUBMODULE_DATA) {

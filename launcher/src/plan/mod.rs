@@ -94,8 +94,11 @@ impl<'a> Plan<'a> {
         let replaceable: Vec<_> =
             context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
         plan.warnings.extend([replaceable, plan.shortfalls()].concat());
-        plan.warnings.extend(plan.absent_folders());
-        plan.warnings.extend(plan.linked_names.misplaced_environments(context));
+        // The caller of one command may be an agent, which must not learn what the host has.
+        if !context.is_one_command {
+            plan.warnings.extend(plan.absent_folders());
+            plan.warnings.extend(plan.linked_names.misplaced_environments(context));
+        }
         plan
     }
 

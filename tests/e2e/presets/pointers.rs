@@ -8,13 +8,19 @@ const ABSENT: &str = "warning: git will not work in the box";
 const COMMIT: &str = "git add README.md && git commit -qm Start";
 const WORK: &str = "git log --format=%s && echo more >>README.md && git commit -qam Work && git show HEAD~:README.md";
 
+/// `shell -c` would print no warning about the host.
+fn run(test_box: &TestBox, script: &str) -> Output {
+    test_box.here(&["run", "bash", "-c", script])
+}
+
 /// Checks that the box lacks the storage until the user has pasted the warning's command, and then works as the host does.
 #[track_caller]
 fn assert_needs_a_grant(test_box: &TestBox, grant: &str) {
-    let before = test_box.script("git show HEAD:README.md");
+    test_box.script("true").never_shows(ABSENT);
+    let before = run(test_box, "git show HEAD:README.md");
     before.says(ABSENT).never_shows("Tides").exits(128);
     assert_eq!(follow(test_box, &before.stderr), grant);
-    let after = test_box.script(WORK);
+    let after = run(test_box, WORK);
     assert_eq!(after.never_shows(ABSENT).never_shows("denied").ok(), "Start\nTides\n");
     assert_eq!(
         test_box.outside("git fsck --no-dangling && git log --format=%s").ok(),
@@ -25,25 +31,27 @@ fn assert_needs_a_grant(test_box: &TestBox, grant: &str) {
 #[test]
 fn a_separate_git_folder_needs_a_grant_and_keeps_its_hooks_guarded() {
     let test_box = test_box();
-    test_box.outside(&format!("git init -q --separate-git-dir ../store && {COMMIT}")).ok();
-    let attempts = "echo x >../store/hooks/pre-commit; git config core.fsmonitor x";
+    test_box
+        .outside(&format!("mkdir ../all; git init -q --separate-git-dir ../all/store && {COMMIT}"))
+        .ok();
+    let attempts = "echo x >../all/store/hooks/pre-commit; git config core.fsmonitor x";
     let assert_guarded = || {
         assert!(
-            !test_box.has("store/hooks/pre-commit")
-                && !test_box.read("store/config").contains("fsmonitor")
+            !test_box.has("all/store/hooks/pre-commit")
+                && !test_box.read("all/store/config").contains("fsmonitor")
         );
     };
     // The portable engine takes a new folder only at its next start.
     let running = (!is_portable()).then(|| test_box.start_here());
     if let Some(mut agent) = running {
-        test_box.here(&["allow", "--write", "../store"]).ok();
+        test_box.here(&["allow", "--write", "../all"]).ok();
         agent.ask(attempts);
         agent.finish().says("[policy: git_settings]");
         assert_guarded();
         test_box.here(&["undo"]).ok();
         test_box.here(&["revoke", "--all"]).ok();
     }
-    assert_needs_a_grant(&test_box, "--write ~/store");
+    assert_needs_a_grant(&test_box, "--write ~/all/store");
     test_box.script(attempts).says("[policy: git_settings]");
     assert_guarded();
 }
@@ -64,6 +72,8 @@ fn a_linked_folder_of_objects_needs_a_grant() {
     let link = "mv .git/objects ../big; ln -s ../../big .git/objects";
     test_box.outside(&format!("git init -q && {COMMIT} && {link}")).ok();
     assert_needs_a_grant(&test_box, "--write ~/big");
+    test_box.script("echo /etc >../big/info/alternates").says("[policy: git_settings]");
+    assert!(!test_box.has("big/info/alternates"));
 }
 
 #[test]
@@ -75,7 +85,7 @@ fn every_store_is_named_and_none_is_opened_or_offered_against_the_rules() {
         .outside("git init -q; ln -s ../../.ssh .git/lfs; git config lfs.storage ../../large")
         .ok();
     test_box.write("project/.git/objects/info/alternates", "# None\n../../../first\n");
-    let output = test_box.script("cat ../.ssh/key ../large/a ../second/a 2>/dev/null");
+    let output = run(&test_box, "cat ../.ssh/key ../large/a ../second/a 2>/dev/null");
     assert_eq!(output.exits(1).stdout, "");
     output
         .says(".git/lfs leads to ~/.ssh, which the box cannot see; no grant can allow it\n")
@@ -112,7 +122,7 @@ fn each_kind_of_local_package_is_named_and_needs_a_grant() {
         );
     test_box.outside("mkdir -p node_modules/@a && ln -s ../../../linked node_modules/@a/b").ok();
     let script = "cat ../{crate,js,py,go,editable/src}/* node_modules/@a/b/* 2>/dev/null";
-    let before = test_box.script(script);
+    let before = run(&test_box, script);
     before
         .never_shows("Inside")
         .says("absent: ~/project/node_modules/@a/b leads to ~/linked,")
@@ -123,17 +133,17 @@ fn each_kind_of_local_package_is_named_and_needs_a_grant() {
         grants,
         ["crate", "js", "go", "py", "editable/src", "linked"].map(|it| format!("--read ~/{it}"))
     );
-    assert_eq!(
-        test_box.script(script).never_shows("is absent").ok(),
-        test_box.outside(script).ok()
-    );
+    assert_eq!(run(&test_box, script).never_shows("is absent").ok(), test_box.outside(script).ok());
 }
 
 /// Runs a script as a user does who has changed to `folder`: with no box, or else in one.
 fn coming_by(test_box: &TestBox, folder: &str, script: &str, in_box: bool) -> Output {
     let mut command = test_box.host(if in_box { binary() } else { "bash".into() });
     command.current_dir(test_box.at(folder)).env("PWD", test_box.at(folder));
-    Running::start(command.args(in_box.then_some("shell")).args(["-c", script])).finish()
+    Running::start(
+        command.args(if in_box { ["run", "bash"].as_slice() } else { &[] }).args(["-c", script]),
+    )
+    .finish()
 }
 
 #[test]

@@ -72,6 +72,24 @@ attempt(os.setxattr, "README.md", "system.posix_acl_access", b"\2\0\0\0")"#,
 }
 
 #[test]
+fn an_attribute_that_undo_could_not_bring_back_stays() {
+    let test_box = TestBox::new();
+    test_box.outside(&python(r#"os.setxattr("README.md", "user.a", b"mine")"#)).ok();
+    let script = python(
+        r#"for value in [b"mine", b"other"]: attempt(os.setxattr, "README.md", "user.a", value)
+attempt(os.removexattr, "README.md", "user.a")"#,
+    );
+    assert_eq!(
+        test_box.shell(&script).says("undo could not bring").ok(),
+        "None\nENOTSUP\nENOTSUP\n"
+    );
+    let read = python(r#"attempt(os.getxattr, "README.md", "user.a")"#);
+    assert_eq!(test_box.outside(&read).ok(), "b'mine'\n");
+    assert_eq!(test_box.bulkhead("shell", &["--no-undo", "-c", &script]).ok(), "None\n".repeat(3));
+    assert_eq!(test_box.outside(&read).ok(), "ENODATA\n");
+}
+
+#[test]
 fn an_unnamed_file_can_be_used_and_given_a_name() {
     let script = python(
         r#"top = os.open(".", os.O_PATH)
@@ -141,6 +159,11 @@ fn a_closed_folder_leaves_files_with_hard_links_readable() {
     test_box.also(&[NO_VAULT]).write("project/shut/vault/file", SECRET);
     test_box.outside("ln shut/vault/file alias; chmod 000 shut/vault shut").ok();
     test_box.shell("cat alias").exits(1).never_shows(SECRET).says("[policy: no_vault]");
+    let no_chmod = r#"@id("no_chmod") forbid (principal, action == Box::Action::"fs:write", resource)
+        when { context.input.operation == Box::FsWriteOperation::"set_permissions" };"#;
+    let changed = test_box.outside("stat -c %z shut").stdout;
+    test_box.also(&[no_chmod]).shell("cat README.md").exits(1).says("cannot be searched");
+    assert_eq!(test_box.outside("stat -c %z shut").ok(), changed);
     test_box.outside("chmod 700 shut shut/vault").ok();
 }
 

@@ -20,6 +20,7 @@ const COPYING: &[&str] = &["cp", "install", "ln", "mv", "rsync"];
 const CREATING: &[&str] = &["mkdir", "mkfifo", "tee", "touch", "truncate"];
 const CHANGING: &[&str] = &["chgrp", "chmod", "chown", "mv", "rm", "rmdir", "shred", "unlink"];
 const OUTPUT_OPTIONS: &[&str] = &["-o", "--out", "--output", "--prefix", "--target", "of"];
+const TEXT_OPTIONS: &[&str] = &["-am", "-e", "-m", "--message"];
 /// The words that may come before a command's name in a script.
 const KEYWORDS: &[&str] = &["!", "do", "elif", "else", "exec", "if", "then", "while", "{"];
 /// Agents wrap their commands in `eval`.
@@ -87,7 +88,8 @@ fn of_program(program: &str, args: &[String]) -> Vec<Operand> {
         };
         // The target of a link need not exist.
         let is_a_path = path.contains(['/', '.']) && (program != "ln" || is_destination);
-        if is_a_path && !path.starts_with('-') && !path.contains("://") {
+        let is_text = TEXT_OPTIONS.contains(&option) || program == "sed" && index + 1 < args.len();
+        if is_a_path && !is_text && !path.starts_with('-') && !path.contains("://") {
             operands.push(Operand { path: as_text(folder.join(path)), used });
         }
         if option == "-C" {

@@ -87,10 +87,16 @@ pub(super) fn find(
         return None;
     }
     if let Ok(rest) = path.strip_prefix(text::path(&surroundings.own_home)) {
+        // The box can make the missing folders itself.
+        if operand.used == Use::Create {
+            return None;
+        }
         return outside(text::path(&surroundings.operator_home).join(rest), Obstacle::OwnHome);
     }
     // A build that has failed has not made its output in /tmp, which is no news.
-    let is_in_own_tmp = reached == Path::new("/tmp") && operand.used == Use::Read;
+    let is_scratch =
+        missing.first().is_some_and(|name| name.as_encoded_bytes().starts_with(b"tmp"));
+    let is_in_own_tmp = reached == Path::new("/tmp") && operand.used == Use::Read && !is_scratch;
     // The box's /var/tmp is a link to its /tmp, and the host's is not.
     let path = if operand.path.starts_with("/var/tmp/") {
         Path::new("/var").join(path.strip_prefix("/").ok()?)

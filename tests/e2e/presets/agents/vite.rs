@@ -51,6 +51,9 @@ fn vite_reloads_after_an_outside_edit() {
         test_box.outside(edit).ok();
         running.expect(text);
     }
+    // The file is masked, and Vite restarts for it.
+    test_box.outside("echo VITE_LOW=1 >>.env").ok();
+    running.expect(".env changed");
 }
 
 #[test]
