@@ -72,7 +72,11 @@ impl Reloader<'_> {
         operator.set_receive_timeout(Some(DEADLINE))?;
         operator.set_send_timeout(Some(DEADLINE))?;
         operator.send(&match self.carry_out(operator.receive()?) {
-            Ok(warnings) => Started { warnings, ..Started::default() },
+            Ok(warnings) => Started {
+                warnings,
+                rule_on_execs: self.decider.policy().rule_on_execs(),
+                ..Started::default()
+            },
             Err(refusal) => Started { refused: Some(refusal.to_string()), ..Started::default() },
         })
     }

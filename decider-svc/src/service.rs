@@ -169,6 +169,7 @@ impl Run<'_> {
             named_paths: policy.named_paths(&vocabulary.home),
             file_forbids: policy.file_forbids(&vocabulary.home),
             separate_callers: separate_callers(setup, &policy),
+            rule_on_execs: policy.rule_on_execs(),
         };
         // A standalone decider has just read the policy's file, which is newer than the stored one.
         let reloaded = if setup.alone { None } else { restored.policy.as_ref() };

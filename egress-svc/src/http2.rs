@@ -31,6 +31,8 @@ const LITERAL_FIELD: u8 = 0;
 
 /// A head that is somewhat over its limit still reaches h2, which answers it.
 const MAX_BLOCK_BYTES: usize = 2 * limits::HEAD_BYTES;
+/// The decoder takes some microseconds for each text, however short, and cannot be stopped.
+const MAX_FIELDS: usize = 2 * limits::HEADERS;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("an HTTP/2 header block is malformed or too large")]
@@ -121,6 +123,7 @@ impl Frames {
     }
 
     fn rewrite(&mut self, block: &Block) -> Result<Bytes, BadBlock> {
+        count_fields(&block.bytes).filter(|count| *count <= MAX_FIELDS).ok_or(BadBlock)?;
         let mut fields = Vec::new();
         let mut size = 0;
         let decoded = self.decoder.decode_with_cb(&block.bytes, |name, value| {
@@ -153,6 +156,43 @@ impl Frames {
             rest = after;
         }
     }
+}
+
+/// Returns `None` if the block is cut short.
+fn count_fields(mut block: &[u8]) -> Option<usize> {
+    let mut count = 0;
+    while let Some(first) = block.first() {
+        // The leading bits give the kind of field, and the rest of the byte starts an index (RFC 7541, section 6).
+        let (bits, has_a_value) = match first.leading_zeros() {
+            0 => (7, false),
+            1 => (6, true),
+            2 => (5, false),
+            _ => (4, true),
+        };
+        let has_a_name = take_integer(&mut block, bits)? == 0 && has_a_value;
+        for _ in 0..usize::from(has_a_name) + usize::from(has_a_value) {
+            let length = take_integer(&mut block, 7)?;
+            block = block.get(length..)?;
+        }
+        count += 1;
+    }
+    Some(count)
+}
+
+fn take_integer(block: &mut &[u8], bits: u32) -> Option<usize> {
+    let full = (1 << bits) - 1;
+    let mut value = usize::from(*block.split_off_first()?) & full;
+    if value < full {
+        return Some(value);
+    }
+    for shift in [0, 7, 14, 21] {
+        let byte = usize::from(*block.split_off_first()?);
+        value += (byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
 }
 
 impl<S: Stream> Escaping<S> {
@@ -198,5 +238,25 @@ impl<S: Stream> AsyncWrite for Escaping<S> {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_decoded_only_if_it_has_few_enough_fields() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let mut encoder = loona_hpack::Encoder::new();
+        let mut frames = Frames::default();
+        for count in (0..50).chain([MAX_FIELDS, MAX_FIELDS + 1]) {
+            let mut text = || b"a".repeat([1, 2, 126, 127, 300][random.usize(..5)]);
+            let fields: Vec<_> = (0..count).map(|_| (text(), text())).collect();
+            let bytes = encoder.encode(fields.iter().map(|(name, value)| (&name[..], &value[..])));
+            assert_eq!(count_fields(&bytes), Some(count));
+            let rewritten = frames.rewrite(&Block { stream: [0, 0, 0, 1], ends_stream: 0, bytes });
+            assert_eq!(rewritten.is_ok(), count <= MAX_FIELDS);
+        }
     }
 }

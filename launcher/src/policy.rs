@@ -8,10 +8,11 @@ use std::time::Duration;
 use bulkhead_cli_args::Reset;
 use bulkhead_config::{ConfigFile, HostEnv, Source};
 use bulkhead_preset::{Flags, Job, KnownBox, Project};
-use bulkhead_proto::v1::{ReloadPolicy, Started};
+use bulkhead_proto::v1::{ApplyGrants, ReloadPolicy, Started};
 use bulkhead_proto::{Channel, VERSION};
 use bulkhead_service_spec::decider::{HISTORY_FOLDER, RELOAD_SOCKET};
 
+use crate::grants::command::apply_in;
 use crate::options::Which;
 use crate::policy_input::{for_decider, search_git};
 use crate::run_record::last_workspace;
@@ -94,7 +95,9 @@ fn reload_in(box_dir: &Path, file: &ConfigFile, operator: &HostEnv) -> Result<Ve
         box_dir,
         &(own.map(|own| own.text).unwrap_or_default() + &shared),
     )?;
-    Ok(warnings)
+    // The new rules may leave no room for a grant.
+    let regranted = apply_in(box_dir, &ApplyGrants::default()).unwrap_or_default();
+    Ok([warnings, regranted.warnings].concat())
 }
 
 /// A project's other runs learn of the reset from the history that they share.

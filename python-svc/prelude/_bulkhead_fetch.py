@@ -13,6 +13,14 @@ SILENCE_SECONDS = 300
 PLAIN = "%/:?@!$&'()*+,;=[]"
 
 
+class FinalResponse(http.client.HTTPResponse):
+    """Skips each informational reply, where the library skips only a 100."""
+
+    def _read_status(self) -> "tuple[str, int, str]":
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, 100 if 102 <= status < 200 else status, reason
+
+
 def fetch(
     url: str, method: str, headers: dict[str, str] | None, body: str | bytes | None
 ) -> dict[str, object]:
@@ -56,6 +64,7 @@ def fetch(
             )
         payload = body.encode() if isinstance(body, str) else body
         connection.request(method.upper(), target, payload, sent)
+        connection.response_class = FinalResponse
         return answer(connection.getresponse())
     except http.client.HTTPException as error:
         raise OSError(f"no reply from {host}: {error!r}") from error

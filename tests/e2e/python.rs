@@ -352,6 +352,8 @@ print(os.popen("ionice; cat /proc/self/personality").read())'"#
     let readers = test_box.decisions().into_iter().filter(|it| it.contains("README.md"));
     assert!(readers.into_iter().all(|it| it.starts_with("permit python ")));
 
+    let stop = "python3 -c 'import os; os.kill(os.getppid(), 19)'; python3 -c 'print(1)'";
+    assert_eq!(test_box.shell(stop).ok(), "1\n");
     let script = "python3 -V >/dev/null; pgrep -f 'pytho[n] [0-9]|init pytho[n]'; echo $?";
     assert_eq!(test_box.shell(script).ok(), "1\n");
 }

@@ -363,7 +363,7 @@ impl Decider {
         self.log.health().map_err(Fault::Log)
     }
 
-    fn policy(&self) -> RwLockReadGuard<'_, Policy> {
+    pub fn policy(&self) -> RwLockReadGuard<'_, Policy> {
         self.policy.read().unwrap_or_else(PoisonError::into_inner)
     }
 

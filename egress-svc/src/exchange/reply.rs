@@ -193,7 +193,6 @@ pub(super) fn informer(
     move |status, headers| {
         let Some(replies) = &replies else { return };
         let mut headers = headers.clone();
-        headers::strip_hop_by_hop(&mut headers);
         for scrubber in &scrubbers {
             headers = scrubber.headers(&headers);
         }

@@ -13,6 +13,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, StatusCode};
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
@@ -21,7 +22,7 @@ use tokio::time::{Instant, Sleep, sleep};
 pub use heads::{Defect, Scanner};
 
 use crate::refusal::MARKER;
-use crate::{BoxError, ReplyBody, Stream, limits, lock};
+use crate::{BoxError, ReplyBody, Stream, headers, limits, lock};
 
 /// hyper gets this in place of a defective head, so that the refusal goes out in its turn.
 const STAND_IN: &[u8] = b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
@@ -135,7 +136,9 @@ impl Replies {
 }
 
 fn encode(fields: &HeaderMap) -> Vec<u8> {
-    let kept = fields.iter().filter(|(name, _)| *name != MARKER);
+    let mut fields = fields.clone();
+    headers::strip_hop_by_hop(&mut fields);
+    let kept = fields.iter().filter(|(name, _)| *name != MARKER && *name != CONTENT_LENGTH);
     kept.flat_map(|(name, value)| [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"].concat())
         .collect()
 }

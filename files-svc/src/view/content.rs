@@ -79,7 +79,7 @@ impl View {
         let _paths = self.hold_paths();
         let found = self.find(id)?;
         let Located { path, pinned, .. } = &found;
-        self.check_size(thread, id, pinned)?;
+        self.check_not_stale(thread, id, pinned)?;
         let intent = OpenIntent::new(flags);
         let mut accesses = intent.accesses(path, false);
         if let Some(read) = accesses.first_mut().filter(|_| intent.reads()) {

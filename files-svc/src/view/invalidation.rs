@@ -61,13 +61,15 @@ impl View {
 
     /// `sendfile` and `splice` stop at the cached size even when it has expired. So an open of a file
     /// that has grown is answered with ESTALE, on which the kernel looks it up afresh. It retries once.
-    pub(super) fn check_size(&self, thread: &Thread, id: u64, pinned: &PinnedFile) -> Result<()> {
+    ///
+    /// So is an open of a deleted file, since the kernel may have reached it by a name that has another file now.
+    pub(super) fn check_not_stale(&self, thread: &Thread, id: u64, pinned: &PinnedFile) -> Result<()> {
         let metadata = &pinned.metadata;
         let is_smaller =
             |node: &mut Node| node.lookup_denial.is_none() && node.known_size < metadata.len();
         let has_grown = lock(&self.nodes).get(id).is_some_and(is_smaller);
         let is_retry = thread.is_retrying.swap(false, Ordering::Relaxed);
-        if has_grown && !is_retry {
+        if (has_grown || metadata.nlink() == 0) && !is_retry {
             self.note_change(id, &pinned.file, Stamp::of(metadata));
             return Err(Errno::STALE.into());
         }

@@ -190,6 +190,7 @@ impl Replayer {
         let is_folder = metadata.is_dir();
         let is_a_root = named.place.1.is_empty();
         let mut is_modified = edit.is_modified;
+        let mut arrival = edit.arrival.as_ref();
         match known {
             Some((_, identity)) if identity != found.pinned.identity() && is_a_root => return,
             Some((_, identity)) if identity != found.pinned.identity() => {
@@ -197,6 +198,8 @@ impl Replayer {
                     self.remove(named, identity.format == libc::S_IFDIR);
                 } else if let Some(id) = view.unname_if_stale(&named.path) {
                     self.retire(id);
+                    // An edit in place gives a masked file a new substitute, and the kernel's name must lead there.
+                    arrival = arrival.or(Some(&Arrival::Moved(None)));
                 }
             }
             // What has arrived may have the inode number of what was there before, and so its node and its watchers.
@@ -204,8 +207,7 @@ impl Replayer {
             Some(_) => is_modified |= edit.arrival.is_some(),
             None => {}
         }
-        let is_announced =
-            edit.arrival.as_ref().map(|it| self.announce(named, it, source, is_folder));
+        let is_announced = arrival.map(|it| self.announce(named, it, source, is_folder));
         let path = named.inside.clone();
         if metadata.is_file() && (is_modified || is_announced == Some(false)) {
             let is_written = |id| {

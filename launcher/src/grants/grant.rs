@@ -135,7 +135,8 @@ impl Grant {
                  merging and moving branches through the API, which no rule on git:push sees.",
             ),
             Self::Debugger(_) => Some(
-                "no rule on commands sees what a debugger starts. Rules on files, requests and pushes still do.",
+                "the programs that a debugger starts are not decided or logged, though their files, requests and pushes are. \
+                 The grant does nothing under a rule that they would escape.",
             ),
             Self::Gpu => {
                 Some("--gpu lets the box call the GPU's driver in the kernel, which no rule sees.")

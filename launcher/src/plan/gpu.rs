@@ -42,9 +42,10 @@ pub(super) fn show_in(sandbox: &mut Sandbox) {
         return;
     }
     DESCRIPTIONS.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
-    // CUDA fails to start unless it can name its threads through `/proc`.
-    if devices.iter().any(|it| it == Path::new("/dev/nvidiactl")) {
-        sandbox.open_proc();
-    }
     sandbox.devices.extend(devices);
+}
+
+/// CUDA fails to start unless it can name its threads there.
+pub(crate) fn needs_a_writable_proc() -> bool {
+    Path::new("/dev/nvidiactl").exists()
 }

@@ -60,6 +60,8 @@ pub(crate) struct Plan<'a> {
     pub callers: BTreeMap<String, Caller<'a>>,
     pub networks: Networks,
     pub linked_names: LinkedNames,
+    /// A rule in force that needs every exec decided. No grant may then open a way round that.
+    pub rule_on_execs: Option<String>,
     /// Absolute globs for the folders whose changes are not saved.
     pub left_out: Vec<String>,
     pub warnings: Vec<String>,
@@ -88,6 +90,7 @@ impl<'a> Plan<'a> {
             callers,
             networks,
             linked_names: LinkedNames::find(&context.config.workspace),
+            rule_on_execs: None,
             left_out,
             warnings,
         };

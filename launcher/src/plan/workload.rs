@@ -23,13 +23,12 @@ impl Plan<'_> {
         sandbox.is_extensible = self.context.can_extend_the_view() && !caller.governed.is_empty();
         sandbox.shares_memory = !caller.kind.is_a_leaf();
         sandbox.explains_calls = self.has_own_tracing();
-        let grants = &self.context.first_grants.grants;
-        if grants.iter().any(|grant| matches!(grant, Grant::Debugger(_))) {
-            // gdb sets its breakpoints through `/proc/PID/mem`, and warns if it must use ptrace instead.
-            sandbox.open_proc();
-        }
-        if caller.kind != Kind::Tool && grants.contains(&Grant::Gpu) {
+        if caller.kind != Kind::Tool && self.context.first_grants.grants.contains(&Grant::Gpu) {
             gpu::show_in(&mut sandbox);
+            // Through `/proc/PID/mem`, a parent could change the arguments of an exec after its decision.
+            if gpu::needs_a_writable_proc() && self.rule_on_execs.is_none() {
+                sandbox.open_proc();
+            }
         }
         let hides_sockets =
             self.context.host.backend.landlock().is_some_and(|it| !it.guards_sockets());

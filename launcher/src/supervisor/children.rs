@@ -11,7 +11,7 @@ use bulkhead_sandbox::{Enclosure, Sandbox, Signals};
 use bulkhead_service_spec::Service;
 use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, WaitOptions, wait};
+use rustix::process::{Pid, WaitOptions, kill_process, wait};
 
 use super::process::{Process, ProcessSpec, View, signal};
 use super::supervised::{Cause, HEARTBEAT_INTERVAL, Phase, Supervised};
@@ -353,6 +353,9 @@ impl<'a> Children<'a> {
         while let Ok(Some((pid, status))) = wait(options) {
             if status.exited() || status.signaled() {
                 self.inits.remove(&pid);
+            } else if status.stopped() && self.inits.contains_key(&pid) {
+                // Python's is not the first process of its namespace, so the box can stop it.
+                let _ = kill_process(pid, rustix::process::Signal::CONT);
             }
             let is_its = |it: &&mut Supervised| {
                 it.process.as_ref().is_some_and(|process| process.pid == pid)

@@ -164,10 +164,12 @@ impl Granting {
         children: &mut Children<'_>,
     ) {
         let Pending { decider, operator, wanted, failure } = pending;
-        match decider.receive::<Started>().map(|answer| answer.refused) {
-            Ok(None) => {}
-            Ok(Some(cause)) if failure.is_none() => return self.begin(operator, Some(cause), plan),
-            Ok(Some(cause)) => return self.retry_later(operator, cause),
+        match decider.receive::<Started>().map(|answer| (answer.refused, answer.rule_on_execs)) {
+            Ok((None, rule)) => plan.rule_on_execs = rule,
+            Ok((Some(cause), _)) if failure.is_none() => {
+                return self.begin(operator, Some(cause), plan);
+            }
+            Ok((Some(cause), _)) => return self.retry_later(operator, cause),
             Err(error) => return self.retry_later(operator, error.to_string()),
         }
         let mut warnings = Vec::new();
@@ -269,6 +271,10 @@ impl Granting {
                     for_shell.variables.push(variable);
                     for_gateway.gh = true;
                 }),
+                Grant::Debugger(_) if let Some(rule) = &plan.rule_on_execs => Err(format!(
+                    "what a debugger starts would escape the rule {rule}; declare it as a tool with `trace = false` instead"
+                )
+                .into()),
                 Grant::Debugger(name) => self.check_is_own(Service::SHELL).map(|()| {
                     for_shell.debuggers.push(name.clone());
                 }),
@@ -289,6 +295,12 @@ impl Granting {
                     error.lines().next().unwrap_or_default()
                 ));
             }
+        }
+        if let Some(rule) = &plan.rule_on_execs
+            && wanted.grants.contains(&Grant::Gpu)
+            && gpu::needs_a_writable_proc()
+        {
+            warnings.push(format!("CUDA may not start: it writes to /proc, through which a program could escape the rule {rule}"));
         }
         match [&context.first_grants, wanted].map(|it| it.grants.contains(&Grant::Gpu)) {
             [false, true] => {

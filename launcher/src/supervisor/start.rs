@@ -140,6 +140,7 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, gateway)?;
 
     let mut plan = Plan::new(context, system, variables, networks, &policy.named_paths);
+    plan.rule_on_execs.clone_from(&policy.rule_on_execs);
     plan.check_secret_files_can_be_masked()?;
     plan.warnings.extend(shortfall.map(|cause| {
         format!("nftables is not available ({cause}), so a client that ignores the proxy variables reaches only the ports {usual:?}")

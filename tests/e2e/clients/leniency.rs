@@ -26,7 +26,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return print("left", file=open("seen", "a"))
         body = ascii(target).encode() + b"\n"
         self.wfile.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n%X\r\n%b\r\n0\r\n" % (len(body), body))
-        self.wfile.write(f"x-sum: {key}\r\n\r\n".encode() if self.path.startswith("/hints") else b"\r\n")
+        self.wfile.write(f"x-sum: {key}\r\n".encode() if self.path.startswith("/hints") else b"")
+        self.wfile.write(b"content-length: 1\r\n\r\n" if self.path == "/framed" else b"\r\n")
 plain, secure = (http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in "ab")
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain(sys.argv[1] + "/cert.pem", sys.argv[1] + "/key.pem")
@@ -138,6 +139,9 @@ fn hints_and_trailers_arrive_without_the_secret() {
         "{text}"
     );
     assert!(text.contains("x-sum: [REDACTED]\r\n"), "{text}");
+    test_box.shell("curl -sS -D - plain.test/framed").never_shows("content-length").ok();
+    let fetch = r#"python3 -c 'print(fetch("http://plain.test/hints")["status"])'"#;
+    assert_eq!(test_box.shell(fetch).ok(), "200\n");
 }
 
 #[test]

@@ -121,10 +121,12 @@ fn a_git_file_cannot_claim_another_repository() {
     test_box.outside("git worktree add -q ../second; mkdir ../download; git -C .. init -q").ok();
     for target in ["../project/.git", "../project/.git/worktrees/second"] {
         test_box.write("download/.git", &format!("gitdir: {target}\n"));
-        test_box
-            .script_in("download", "cat ../project/.git/HEAD")
-            .exits(1)
-            .says("warning: git will not work in the box");
+        Running::start(
+            &mut test_box.in_folder("download", &["run", "cat", "../project/.git/HEAD"]),
+        )
+        .finish()
+        .exits(1)
+        .says("warning: git will not work in the box");
     }
     // Nor is a repository of the whole home the project's.
     test_box

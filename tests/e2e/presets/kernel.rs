@@ -1,7 +1,7 @@
 //! Debuggers, GPUs, and what else the kernel refuses in a box.
 
 use super::test_box;
-use crate::harness::{Running, SECRET, Sink, TestBox, binary, is_portable};
+use crate::harness::{Running, SECRET, Sink, TestBox, binary, forbid_program, is_portable};
 
 const PROGRAM: &str = "int twice(int n) { return 2 * n; }\nint main(void) { return twice(21); }\n";
 /// Calls keyctl, which the host answers and the box refuses, and exits with its argument.
@@ -32,7 +32,7 @@ fn a_debugger_is_told_the_grant_and_then_works_as_on_the_host() {
         let hint = format!("bulkhead allow --debugger {name}");
         let refused = running.ask("bash debug");
         assert_eq!(refused.matches(&hint).count(), 1, "{refused}");
-        test_box.here(&["allow", "--debugger", name]).says("no rule on commands sees").ok();
+        test_box.here(&["allow", "--debugger", name]).says("are not decided or logged").ok();
         let outside = test_box.outside(command);
         assert_eq!(outside.ok().lines().count(), 2);
         assert_eq!(running.ask("bash debug 2>/dev/null"), format!("{}[0]", outside.stdout));
@@ -42,6 +42,24 @@ fn a_debugger_is_told_the_grant_and_then_works_as_on_the_host() {
     }
     running.finish().says("to allow: bulkhead allow --debugger gdb");
     assert!(denials(&test_box).contains("enforcement:debugger"));
+}
+
+#[test]
+fn a_debugger_gets_no_room_under_a_rule_that_its_children_would_escape() {
+    const ON_PYTHON: &str = r#"@id("no_python") forbid (principal, action == Box::Action::"fs:write", resource)
+        when { context.input.caller == "python" };"#;
+    const SCRIPT: &str = "strace -fo /dev/null sh -c 'touch made; python3 -c \"open(\\\"made\\\", \\\"w\\\")\"'; ls made; rm -f made";
+    let test_box = test_box();
+    test_box.write(".config/bulkhead/policy.dw", "").here(&["allow", "--debugger", "strace"]).ok();
+    let mut running = test_box.start_here();
+    assert_eq!(running.ask(SCRIPT), "made\n[0]");
+    for rule in [&forbid_program("touch"), ON_PYTHON] {
+        test_box.write(".config/bulkhead/policy.dw", rule);
+        test_box.here(&["policy", "reload"]).says("would escape the rule no_").ok();
+        assert!(running.ask(SCRIPT).contains("cannot access 'made'"));
+    }
+    running.finish().ok();
+    test_box.script(SCRIPT).says("would escape the rule no_python").says("cannot access 'made'");
 }
 
 #[test]

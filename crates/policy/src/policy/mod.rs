@@ -391,6 +391,31 @@ impl Policy {
         self.rules.iter().any(|rule| Action::NETWORK.iter().any(|&action| in_rule(rule, action)))
     }
 
+    /// The id of a rule that an undecided exec would escape. It forbids commands, depends on earlier ones, or tells Python
+    /// from the shell, in whose sandbox such a script would stay.
+    pub fn rule_on_execs(&self) -> Option<String> {
+        let is_an_exec = |action: Action| ["python", "shell"].contains(&action.category());
+        let would_be_escaped = |rule: &&Arc<Rule>| {
+            let clauses = || rule.clauses().filter_map(|index| self.clauses.get(index));
+            let forbids =
+                rule.actions.iter().any(|&action| is_an_exec(action) && rule.reaches(action))
+                    || clauses()
+                        .flat_map(Clause::predicates)
+                        .any(|it| it.action.is_some_and(is_an_exec));
+            let tells_apart = |found: Comparison| {
+                found.field == "caller"
+                    && found.text.matches("python") != found.text.matches("shell")
+            };
+            forbids && !rule.permits
+                || rule.actions.iter().flat_map(|&action| rule.comparisons(action)).any(tells_apart)
+                || clauses().flat_map(Clause::texts).any(|(field, text, _)| {
+                    field == "caller" && ["python", "shell"].contains(&text)
+                })
+        };
+        let mut enforced = self.rules.iter().filter(|rule| rule.label.mode != Mode::Shadow);
+        enforced.find(would_be_escaped).map(|rule| rule.label.id.clone())
+    }
+
     pub fn clauses(&self) -> &Arc<[Clause]> {
         &self.clauses
     }
