@@ -8,7 +8,6 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use crate::disk::{self, FileInfo, moved};
-use crate::enforcer::Enforcer;
 use crate::failure::Result;
 use crate::hard_links::HardLinks;
 use crate::lock;
@@ -42,12 +41,9 @@ pub(crate) struct Access {
 }
 
 /// What a search for a file's other names needs.
-#[derive(Clone, Copy)]
 pub(crate) struct Searcher<'a> {
     pub links: &'a Mutex<HardLinks>,
-    /// To search a closed folder, the caller must be permitted to change its mode.
-    pub enforcer: &'a Enforcer,
-    pub caller: &'a str,
+    pub may_open: Box<dyn Fn(&Path) -> bool + 'a>,
 }
 
 impl Access {
@@ -178,13 +174,7 @@ pub(crate) fn on_every_name(
     if !info.has_other_names() {
         return accesses;
     }
-    let Searcher { links, enforcer, caller } = searcher;
-    let may_open = |folder: &Path| {
-        enforcer
-            .enforce(caller, [Access::new(Operation::SetPermissions, folder)], || Ok(()))
-            .is_ok()
-    };
-    let names = lock(links).other_names(path, info, &may_open);
+    let names = lock(searcher.links).other_names(path, info, &searcher.may_open);
     match names {
         Ok(names) => {
             let again = names.iter().flat_map(|name| {

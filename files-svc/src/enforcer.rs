@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bulkhead_checkpoint::proto::{
     Ask, Cause, Ending, FileInput, FileOperation, Floor, Outcome, Verdict, ask,
@@ -10,9 +10,10 @@ use bulkhead_checkpoint::proto::{
 use bulkhead_checkpoint::{Client, text};
 use rustix::io::Errno;
 
-use crate::accesses::Access;
+use crate::accesses::{Access, Searcher};
 use crate::case_folding::CaseFolding;
 use crate::failure::{Failure, Result};
+use crate::hard_links::HardLinks;
 use crate::leases::Leases;
 use crate::static_acl::{AclResult, StaticAcl};
 
@@ -99,6 +100,15 @@ impl Enforcer {
             }
         }
         result
+    }
+
+    /// To search a closed folder, the caller must be permitted to change its mode.
+    pub fn searcher<'a>(&'a self, links: &'a Mutex<HardLinks>, caller: &'a str) -> Searcher<'a> {
+        let may_open = move |folder: &Path| {
+            self.enforce(caller, [Access::new(FileOperation::SetPermissions, folder)], || Ok(()))
+                .is_ok()
+        };
+        Searcher { links, may_open: Box::new(may_open) }
     }
 
     /// Has an access with a `refusal` logged, and returns its denial.

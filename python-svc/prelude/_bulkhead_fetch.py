@@ -16,7 +16,7 @@ PLAIN = "%/:?@!$&'()*+,;=[]"
 class FinalResponse(http.client.HTTPResponse):
     """Skips each informational reply, where the library skips only a 100."""
 
-    def _read_status(self) -> "tuple[str, int, str]":
+    def _read_status(self) -> tuple[str, int, str]:
         version, status, reason = super()._read_status()  # type: ignore[misc]
         return version, 100 if 102 <= status < 200 else status, reason
 

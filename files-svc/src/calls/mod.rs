@@ -167,11 +167,7 @@ impl Session<'_> {
     }
 
     fn searcher(&self) -> Searcher<'_> {
-        Searcher {
-            links: &self.roots.hard_links,
-            enforcer: &self.roots.enforcer,
-            caller: self.caller,
-        }
+        self.roots.enforcer.searcher(&self.roots.hard_links, self.caller)
     }
 
     /// Runs `effect` only if every access is permitted.

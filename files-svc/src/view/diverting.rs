@@ -165,11 +165,7 @@ impl View {
     }
 
     pub(super) fn searcher<'a>(&'a self, thread: &'a Thread) -> Searcher<'a> {
-        Searcher {
-            links: &self.hard_links,
-            enforcer: &self.enforcer,
-            caller: thread.origin.caller.as_ref(),
-        }
+        self.enforcer.searcher(&self.hard_links, thread.as_ref())
     }
 
     pub(super) fn cannot_divert(&self, thread: &Thread, path: &Path, cause: &str) -> Failure {

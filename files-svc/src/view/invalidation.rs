@@ -63,7 +63,12 @@ impl View {
     /// that has grown is answered with ESTALE, on which the kernel looks it up afresh. It retries once.
     ///
     /// So is an open of a deleted file, since the kernel may have reached it by a name that has another file now.
-    pub(super) fn check_not_stale(&self, thread: &Thread, id: u64, pinned: &PinnedFile) -> Result<()> {
+    pub(super) fn check_not_stale(
+        &self,
+        thread: &Thread,
+        id: u64,
+        pinned: &PinnedFile,
+    ) -> Result<()> {
         let metadata = &pinned.metadata;
         let is_smaller =
             |node: &mut Node| node.lookup_denial.is_none() && node.known_size < metadata.len();

@@ -140,6 +140,11 @@ fn hints_and_trailers_arrive_without_the_secret() {
     );
     assert!(text.contains("x-sum: [REDACTED]\r\n"), "{text}");
     test_box.shell("curl -sS -D - plain.test/framed").never_shows("content-length").ok();
+}
+
+#[test]
+fn fetch_gives_the_reply_that_follows_a_hint() {
+    let (test_box, _server, _) = start();
     let fetch = r#"python3 -c 'print(fetch("http://plain.test/hints")["status"])'"#;
     assert_eq!(test_box.shell(fetch).ok(), "200\n");
 }
