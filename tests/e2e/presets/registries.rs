@@ -1,5 +1,6 @@
 //! The user's package settings hold in the box, and their passwords stay outside. `compat` has more package managers.
 
+use super::allow::follow;
 use super::network::STATUS;
 use super::{TOKEN, Web, test_box};
 use crate::clients::servers::FOLDER;
@@ -86,6 +87,24 @@ fn no_secret_in_a_tools_settings_enters_the_box() {
         test_box.script(&script).never_shows(TOKEN).says("a registry's URL in your variables").ok(),
         "https://other.test/go,direct https://withheld-by-bulkhead.invalid/\nnodeLinker: pnp\n"
     );
+}
+
+#[test]
+fn a_local_folder_of_packages_is_named_until_it_is_granted() {
+    let test_box = test_box();
+    test_box.publish_wheel("wheels");
+    // pip splits the setting at spaces, and the test's home has one.
+    let link = tempfile::tempdir().unwrap();
+    let folder = link.path().join("wheels");
+    std::os::unix::fs::symlink(test_box.at("wheels"), &folder).unwrap();
+    test_box.write(".pip/pip.conf", &format!("[global]\nfind-links = {}\n", folder.display()));
+    let before = test_box.script("ls ../wheels 2>/dev/null");
+    assert_eq!(
+        follow(&test_box, &before.says("take packages from ~/wheels").stderr),
+        "--read ~/wheels"
+    );
+    assert_eq!(test_box.script("ls ../wheels").never_shows("take packages").ok(), "tides\n");
+    assert_eq!(before.stdout, "");
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! Makes the box's copy of a tool's settings. It takes only what `data/registries.toml` lists, since any other setting
 //! may be a secret, or name a proxy or a folder that the box does not have.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use bulkhead_proto::MASK;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
@@ -21,6 +24,8 @@ pub(super) struct Found {
     pub registries: Vec<(Protocol, String)>,
     pub logins: Vec<Login>,
     pub authorities: Vec<String>,
+    /// Local folders of packages, as pip's `find-links` names them.
+    pub folders: BTreeSet<PathBuf>,
     /// Whether a URL has been withheld since this was last reset.
     pub has_withheld: bool,
 }
@@ -79,6 +84,11 @@ impl Copier<'_> {
 
     /// Returns `None` for a word that may still hold a secret.
     fn url(&mut self, word: &str) -> Option<String> {
+        let local = word.trim_start_matches("file://");
+        if local.starts_with('/') {
+            self.found.folders.insert(local.into());
+            return Some(word.into());
+        }
         let Some((start, rest)) = word.split_once("://") else {
             // Go takes a bare host for HTTPS. A checksum database has its key after a `+`.
             if self.source.protocol == Protocol::Go && word.contains('.') && !word.contains('+') {

@@ -14,6 +14,7 @@ mod sources;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use bulkhead_audit_log::{Lack, allow_command};
 use bulkhead_proto::MASK;
 use serde_json::Value;
 
@@ -72,6 +73,15 @@ pub(crate) fn add_to_overlay(
     let netrc = trusted_paths.path(&variable("NETRC").unwrap_or_else(|| "~/.netrc".into()));
     downloads::add_to_overlay(overlay, &found, &trusted_paths.read(&netrc).unwrap_or_default());
     authorities::add_to_overlay(overlay, trusted_paths, &found.authorities);
+    // Such a folder may hold more than packages, so it is not granted unasked.
+    let folders = found.folders.iter().filter_map(|folder| trusted_paths.real_if_trusted(folder));
+    for folder in folders.filter(|folder| !folder.starts_with("/usr")) {
+        let folder = shown(&folder, trusted_paths.host_env);
+        let command = allow_command(Lack::Permit, "fs:read", &folder, None);
+        overlay.warnings.extend(command.map(|command| {
+            format!("your settings take packages from {folder}, which the box cannot see; to allow it: {command}")
+        }));
+    }
     Ok(copies)
 }
 
