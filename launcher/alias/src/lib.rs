@@ -10,6 +10,8 @@ mod limit_notices;
 mod limits;
 #[cfg(target_os = "linux")]
 mod out_of_reach;
+#[cfg(target_os = "linux")]
+mod stderr;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;

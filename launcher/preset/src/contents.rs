@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::folder::Folder;
+use crate::folder::{Folder, split};
 use crate::host_files::parse_settings;
 use crate::quoting;
 use crate::stamp::stamp_of;
@@ -147,8 +147,8 @@ impl Places<'_> {
     fn open<'n>(&self, name: &'n str) -> io::Result<(Folder, &'n str)> {
         let (top, path) =
             name.strip_prefix("~/").map_or((self.agent, name), |path| (self.home, path));
-        let (above, last) = path.rsplit_once('/').unwrap_or(("", path));
-        Ok((top.enter(Path::new(above))?, last))
+        let (above, last) = split(path);
+        Ok((top.enter(above)?, last))
     }
 
     fn read(&self, name: &str) -> Option<String> {

@@ -142,3 +142,9 @@ impl Folder {
         }
     }
 }
+
+/// Splits a relative path into its folder, which may be empty, and its last name.
+pub(crate) fn split(path: &str) -> (&Path, &str) {
+    let (above, name) = path.rsplit_once('/').unwrap_or(("", path));
+    (Path::new(above), name)
+}

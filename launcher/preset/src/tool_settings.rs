@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::folder::Folder;
+use crate::folder::{Folder, split};
 
 /// The stamp that lists what the last start wrote.
 const WRITTEN: &str = "written";
@@ -28,13 +28,13 @@ pub(crate) fn put(settings: &ToolSettings, home: &Folder, stamps: &Folder) -> io
     let earlier: Vec<String> =
         serde_json::from_str(&stamps.read(WRITTEN).unwrap_or_default()).unwrap_or_default();
     for path in earlier.iter().filter(|path| !settings.contains_key(*path)) {
-        let (above, name) = split(path);
+        let (above, name) = split(path.trim_start_matches("~/"));
         // This fails only if the box has put something of its own there.
         drop(home.enter(above).and_then(|folder| folder.remove(name)));
     }
     stamps.write(WRITTEN, &Value::from_iter(settings.keys().cloned()).to_string())?;
     for (path, setting) in settings {
-        let (above, name) = split(path);
+        let (above, name) = split(path.trim_start_matches("~/"));
         let folder = home.enter_by_force(above)?;
         match setting {
             Setting::Text(text) => {
@@ -47,10 +47,4 @@ pub(crate) fn put(settings: &ToolSettings, home: &Folder, stamps: &Folder) -> io
         }
     }
     Ok(())
-}
-
-fn split(path: &str) -> (&Path, &str) {
-    let path = path.trim_start_matches("~/");
-    let (above, name) = path.rsplit_once('/').unwrap_or(("", path));
-    (Path::new(above), name)
 }

@@ -110,23 +110,23 @@ mod explained {
     #[test]
     fn a_write_that_a_mount_refuses_names_the_folder_to_allow() {
         let test_box = test_box();
-        test_box.write("shared/a", "a").write("out/a", "a");
+        test_box.write("common/a", "a").write("out/a", "a");
         let [config, _] = init(&test_box, &[]);
         let granted = test_box
             .read(&config)
-            .replace("# filesystem.read = [\"~/datasets\"]", "filesystem.read = [\"~/shared\"]");
+            .replace("# filesystem.read = [\"~/datasets\"]", "filesystem.read = [\"~/common\"]");
         test_box.write(&config, &granted);
-        let script = "touch ../shared/b; touch /usr/b; python3 -c 'open(\"../out/c\", \"w\")'; echo b >../out/b";
+        let script = "touch ../common/b; touch /usr/b; python3 -c 'open(\"../out/c\", \"w\")'; echo b >../out/b";
         let output = run(&test_box, script);
         output
-            .says("bulkhead: '~/shared/b' is read-only in the box. To allow it, the user can run `bulkhead allow --write ~/shared` outside the box.\n")
+            .says("bulkhead: '~/common/b' is read-only in the box. To allow it, the user can run `bulkhead allow --write ~/common` outside the box.\n")
             .says("bulkhead: '/usr/b' is read-only in the box. No grant can allow it.\n")
             .says("`bulkhead allow --write ~/out`");
-        assert!(!test_box.has("shared/b") && !test_box.has("out/b"));
+        assert!(!test_box.has("common/b") && !test_box.has("out/b"));
         assert_eq!(
             logged(&test_box),
             [
-                "fs:write ~/shared/b read-only",
+                "fs:write ~/common/b read-only",
                 "fs:write /usr/b read-only",
                 "fs:write ~/out/c outside-box",
                 "fs:write ~/out/b outside-box"
@@ -136,7 +136,7 @@ mod explained {
             follow(&test_box, line);
         }
         test_box.script(script).ok();
-        assert!(test_box.has("shared/b") && test_box.has("out/b"));
+        assert!(test_box.has("common/b") && test_box.has("out/b"));
     }
 
     #[test]

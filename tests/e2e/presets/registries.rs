@@ -108,6 +108,21 @@ fn a_local_folder_of_packages_is_named_until_it_is_granted() {
 }
 
 #[test]
+fn cargos_token_comes_from_the_file_beside_its_config() {
+    let test_box = test_box();
+    let web = Web::start(&test_box);
+    test_box
+        .write(
+            ".cargo/config.toml",
+            "[registries.corp]\nindex = 'sparse+https://other.test/index/'",
+        )
+        .write(".cargo/credentials.toml", &format!("[registries.corp]\ntoken = '{TOKEN}'"));
+    let script = format!("curl -s https://other.test/index/{{config.json,me}}; {SEARCH}");
+    web.script(&test_box, &script).never_shows(TOKEN).ok();
+    assert_eq!(web.server.header("authorization"), [TOKEN, ""]);
+}
+
+#[test]
 fn a_token_that_is_a_common_word_damages_no_download() {
     let test_box = test_box();
     let web = Web::start(&test_box);

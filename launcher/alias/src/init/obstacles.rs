@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bulkhead_proto::ChannelError;
@@ -18,6 +18,7 @@ use rustix::process::{Pid, getpgid};
 
 use super::Init;
 use crate::client::Ended;
+use crate::stderr;
 
 /// A program that fails later than this has coped with the refusal.
 const CAUSES_WITHIN: Duration = Duration::from_secs(10);
@@ -71,7 +72,7 @@ impl Obstacles {
             "rocminfo" if !Path::new("/dev/kfd").exists() => Obstacle::Gpu,
             _ => return,
         };
-        if self.calls.is_some() && stderr_of(exec.pid).is_some_and(|it| !is_null(&it)) {
+        if self.calls.is_some() && stderr::is_kept(exec.pid) {
             self.untold.insert(exec.pid, Refusal { program, obstacle, at: Instant::now() });
         }
     }
@@ -95,7 +96,7 @@ impl Init {
             let refusal = Refusal { program: name_of(call.thread), obstacle, at: Instant::now() };
             if matches!(obstacle, Obstacle::Tracing | Obstacle::Attaching) {
                 // A debugger goes on after it.
-                if stderr_of(pid).is_some_and(|it| !is_null(&it)) {
+                if stderr::is_kept(pid) {
                     self.tell_refusal(pid, &refusal)?;
                 }
             } else if let Some(outermost) = self.answerable_for(pid) {
@@ -143,14 +144,14 @@ impl Init {
             match parent_of(pid).and_then(|parent| self.tracer.program_of(parent)) {
                 Some(parent)
                     if !SHELLS.contains(&name_of(parent).as_str())
-                        && stderr_of(parent) != stderr_of(pid) =>
+                        && stderr::of(parent) != stderr::of(pid) =>
                 {
                     pid = parent;
                 }
                 _ => break,
             }
         }
-        stderr_of(pid).is_some_and(|it| !is_null(&it)).then_some(pid)
+        stderr::is_kept(pid).then_some(pid)
     }
 
     /// Returns once the refusal is in the log.
@@ -224,12 +225,4 @@ fn file_name(path: &Path) -> String {
 
 pub(super) fn parent_of(thread: i32) -> Option<i32> {
     ProcFile::read(format!("/proc/{thread}/status")).ok()?.number("PPid")
-}
-
-fn stderr_of(pid: i32) -> Option<PathBuf> {
-    fs::read_link(format!("/proc/{pid}/fd/2")).ok()
-}
-
-fn is_null(file: &Path) -> bool {
-    file == Path::new("/dev/null")
 }

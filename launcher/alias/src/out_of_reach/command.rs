@@ -1,11 +1,12 @@
 //! What a process last began to run, and whether anyone would read of its failure.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bulkhead_proto::programs::SHELLS;
 use bulkhead_proto::text::{self, as_text};
 use bulkhead_proto::v1::Exec;
+
+use crate::stderr;
 
 /// Of a longer command line, only the words that fit are kept.
 const MAX_COMMAND_BYTES: usize = 64 << 10;
@@ -43,9 +44,8 @@ impl Watched {
     /// A process that has ended has no descriptors, so this cannot wait until it has failed.
     pub fn note(&mut self, exec: &Exec) {
         self.command = None;
-        let stderr = fs::read_link(format!("/proc/{}/fd/2", exec.pid)).ok();
-        let stderr = stderr.filter(|stderr| match &self.errors {
-            Errors::Read => stderr != Path::new("/dev/null"),
+        let stderr = stderr::of(exec.pid).filter(|stderr| match &self.errors {
+            Errors::Read => !stderr::is_null(stderr),
             Errors::ReadAt(file) => stderr == file,
             Errors::Lost => false,
         });

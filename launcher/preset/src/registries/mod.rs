@@ -63,7 +63,7 @@ pub(crate) fn add_to_overlay(
     }
     // A variable wins over a file, so its password is found last.
     for source in sources.source.iter().filter(|it| it.format == Format::Variables) {
-        for (name, value) in reader.copy_table(source, &all, &Table::new()) {
+        for (name, value) in reader.copy_table(source, &all, None) {
             reader.overlay.env.extend(value.as_str().map(|value| (name, value.into())));
         }
         reader.warn_of_withheld("your variables");
@@ -161,16 +161,14 @@ impl Reader<'_> {
             }
             return Some(copy);
         }
-        let credentials = self.trusted_paths.read(&path.with_file_name("credentials.toml"));
-        let credentials = credentials.and_then(|text| formats::parse(Format::Toml, &text));
         let table = formats::parse(source.format, text)?;
-        let mut copy = self.copy_table(source, &table, &credentials.unwrap_or_default());
+        let mut copy = self.copy_table(source, &table, Some(path));
         copy.extend(added.clone());
         if copy.is_empty() { Some(String::new()) } else { formats::write(source.format, &copy) }
     }
 
-    /// `credentials` is the file in which Cargo keeps its tokens.
-    fn copy_table(&mut self, source: &Source, table: &Table, credentials: &Table) -> Table {
+    /// `file` is where the table comes from, unless it holds variables.
+    fn copy_table(&mut self, source: &Source, table: &Table, file: Option<&Path>) -> Table {
         let properties =
             Settings { table, expand: &|_| None }.below(&["profiles", "profile", "properties"]);
         let properties: Vec<_> = properties.into_iter().map(|it| it.table.clone()).collect();
@@ -181,7 +179,12 @@ impl Reader<'_> {
         };
         let settings = Settings { table, expand: &expand };
         self.found.logins.extend(match source.protocol {
-            Protocol::Cargo => settings.cargo(credentials, &mut self.overlay.env),
+            Protocol::Cargo => {
+                let text = file
+                    .and_then(|it| self.trusted_paths.read(&it.with_file_name("credentials.toml")));
+                let credentials = text.and_then(|text| formats::parse(Format::Toml, &text));
+                settings.cargo(&credentials.unwrap_or_default(), &mut self.overlay.env)
+            }
             Protocol::Files | Protocol::Go => Vec::new(),
             Protocol::Maven => settings.maven(),
             Protocol::Npm => settings.npm(),
