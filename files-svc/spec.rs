@@ -6,6 +6,14 @@ use crate::{Checkpoint, Claim, Mount, Privileges, Role, ServiceSpec, Syscalls, s
 pub const INTERPRETER_SOCKETS: [(&str, &str); 2] =
     [("shell", "files-shell.sock"), ("python", "files-python.sock")];
 
+/// Before a program removes or moves a folder that may have been decided ahead, init reads an extended attribute of the
+/// folder above it: one of these, followed by the folder's name. The view then has the mount taken away.
+pub const BEFORE_REMOVAL: &str = "bulkhead.remove.";
+pub const BEFORE_MOVE: &str = "bulkhead.move.";
+/// Follows the name of a folder whose rename fails with `EXDEV`.
+pub const IN_USE: &str = "cannot be renamed while a program may be using a folder there that was decided ahead; \
+    `mv` copies it instead.";
+
 /// It is also given the governed roots, which depend on the config and the policy. If it is to save changes for undo,
 /// it gets their store too, and can read the shell checkpoint's `STEPS_FOLDER`. To mask files and hold changes, it gets
 /// the store of substitutes and a channel to the launcher's reviewer.

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use bulkhead_bus::proto::{Reply, Role, Telemetry, reply};
 use bulkhead_bus::{Channel, ChannelError, PeerSession, ProtocolViolation, read_request};
 
+use crate::ahead::Ahead;
 use crate::audit::{Export, Log, ViolationKind};
 use crate::decider::Decider;
 use crate::peers::PeerRegistry;
@@ -24,6 +25,8 @@ pub struct RoleHandler {
     pub export: Option<Export>,
     /// This is set once the decider can decide. A checkpoint that connects sooner waits for it.
     pub peers: Arc<OnceLock<Arc<PeerRegistry>>>,
+    /// A standalone decider decides no folder ahead.
+    pub ahead: Option<Arc<Ahead>>,
 }
 
 impl RoleHandler {

@@ -4,6 +4,7 @@
 //! nothing else: its role is the endpoint that it called, and every field is checked. Whatever
 //! cannot be evaluated, stored or logged is denied.
 
+mod ahead;
 mod approvals;
 mod audit;
 mod connections;
@@ -22,6 +23,7 @@ mod service;
 mod session;
 mod setup;
 mod siblings;
+mod supervisor;
 #[cfg(test)]
 mod tests;
 mod tools;

@@ -12,6 +12,7 @@ use bulkhead_bus::service::{self, ServiceError};
 use bulkhead_bus::{APPROVALS_SOCKET, Channel, ChannelError, Endpoint, ProtocolViolation, sockets};
 use bulkhead_policy::policy::large_stack_thread;
 
+use crate::ahead::Ahead;
 use crate::audit::{Export, Log};
 use crate::handler::{MAX_DIRECT_CHANNELS, MAX_GATEWAYS, MAX_LEASE_USE_STREAMS, RoleHandler};
 use crate::peers::PeerRegistry;
@@ -35,6 +36,13 @@ const LEASE_USES: ChannelKind = ChannelKind {
     limit: MAX_LEASE_USE_STREAMS,
     serve: |handler, channel| handler.decider().serve_use_stream(channel),
 };
+const AHEAD: ChannelKind = ChannelKind {
+    name: "folders",
+    limit: 16,
+    serve: |handler, channel| {
+        handler.ahead.as_ref().map_or(Ok(()), |ahead| ahead.serve(handler.decider(), &channel))
+    },
+};
 const TELEMETRY: ChannelKind = ChannelKind {
     name: "telemetry links",
     limit: MAX_GATEWAYS,
@@ -57,6 +65,7 @@ pub struct Listeners {
     pub export: Option<Export>,
     /// A checkpoint that connects waits until this is set.
     pub peers: Arc<OnceLock<Arc<PeerRegistry>>>,
+    pub ahead: Option<Arc<Ahead>>,
 }
 
 impl Listeners {
@@ -71,6 +80,9 @@ impl Listeners {
             if role == Role::Files {
                 self.accept(role, &sockets::direct(path), DIRECT)?;
                 self.accept(role, &sockets::lease_uses(path), LEASE_USES)?;
+                if self.ahead.is_some() {
+                    self.accept(role, &sockets::ahead(path), AHEAD)?;
+                }
             }
             let for_sessions = self.handler(role);
             let for_violations = self.handler(role);
@@ -101,7 +113,7 @@ impl Listeners {
     fn handler(&self, role: Role) -> RoleHandler {
         let log = Arc::clone(&self.log);
         let peers = Arc::clone(&self.peers);
-        RoleHandler { role, log, export: self.export.clone(), peers }
+        RoleHandler { role, log, export: self.export.clone(), peers, ahead: self.ahead.clone() }
     }
 
     /// Serves each channel to `socket` on a thread that can evaluate the policy.

@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use bulkhead_bus::proto::close_connections::Closing;
 use bulkhead_bus::proto::{
-    CloseConnections, FromCheckpoint, GatewayReplaced, ReplaceGateway, Role, from_checkpoint,
+    CloseConnections, FromCheckpoint, GatewayReplaced, Role, decider_request, from_checkpoint,
     to_checkpoint,
 };
-use bulkhead_bus::{Channel, ChannelError, PeerSession, VERSION};
+use bulkhead_bus::{ChannelError, PeerSession, VERSION};
 use bulkhead_policy::policy::large_stack_thread;
 
 use crate::audit::ViolationKind;
 use crate::decider::{Decider, SessionError};
 use crate::lock;
 use crate::session::MAX_INSTANCE_BYTES;
+use crate::supervisor::Supervisor;
 
 /// How long the gateway has to close a connection, while the call that forbade it waits.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
@@ -24,7 +25,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 pub struct PeerRegistry {
     decider: Arc<Decider>,
     /// `None` when the decider runs standalone, and so cannot have a gateway killed.
-    launcher: Option<Channel>,
+    launcher: Option<Arc<Supervisor>>,
     gateways: Mutex<Gateways>,
     changed: Condvar,
 }
@@ -44,7 +45,7 @@ impl PeerRegistry {
     /// Starts the thread that sends the orders to close connections.
     pub fn start(
         decider: Arc<Decider>,
-        launcher: Option<Channel>,
+        launcher: Option<Arc<Supervisor>>,
         is_restarted: bool,
     ) -> std::io::Result<Arc<Self>> {
         let gateways =
@@ -167,8 +168,7 @@ impl PeerRegistry {
             tracing::error!(
                 "the gateway did not close a connection in time, and is being replaced"
             );
-            launcher.send(&ReplaceGateway {})?;
-            let GatewayReplaced {} = launcher.receive()?;
+            let GatewayReplaced {} = launcher.ask(decider_request::Body::ReplaceGateway(true))?;
             self.change(|gateways| {
                 gateways.has_unknown_instance = false;
                 gateways.awaited.clear();

@@ -11,6 +11,7 @@ use bulkhead_policy::policy::LoadError;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::vocabulary::VocabularyError;
 
+use crate::ahead::{Ahead, AheadError};
 use crate::audit::Log;
 use crate::decider::{ChangeError, Decider};
 use crate::restart_state::RestartState;
@@ -40,6 +41,8 @@ enum ReloadError {
     Labels(#[from] VocabularyError),
     #[error(transparent)]
     Change(#[from] ChangeError),
+    #[error(transparent)]
+    Ahead(#[from] AheadError),
 }
 
 pub struct Reloader<'a> {
@@ -49,6 +52,7 @@ pub struct Reloader<'a> {
     pub restart_state: &'a RestartState,
     /// What the box's view and networks were built from.
     pub at_start: &'a Started,
+    pub ahead: Option<&'a Ahead>,
     pub in_force: InForce,
 }
 
@@ -171,6 +175,8 @@ impl Reloader<'_> {
         ));
         // A policy that is about to be refused must not be left for the next decider.
         self.decider.history().health()?;
+        let make_way = |ahead| Ahead::make_way_for(ahead, &policy, &self.setup.home, labels);
+        let _no_new_mounts = self.ahead.map(make_way).transpose()?;
         self.restart_state.keep_policy(new, labels).map_err(ReloadError::NotKept)?;
         // A granted folder's files get their labels before any rule permits them.
         vocabulary.replace_labels(labels)?;

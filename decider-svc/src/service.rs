@@ -16,6 +16,7 @@ use bulkhead_policy::policy::{LoadError, Policy, large_stack_thread};
 use bulkhead_policy::record::Record;
 use bulkhead_policy::vocabulary::Vocabulary;
 
+use crate::ahead::Ahead;
 use crate::audit::{Export, Log};
 use crate::decider::Decider;
 use crate::listeners::Listeners;
@@ -25,6 +26,7 @@ use crate::restart_state::{RestartState, Restored};
 use crate::scorer::Scorer;
 use crate::setup::{load_policy, policy_name, separate_callers};
 use crate::siblings::Siblings;
+use crate::supervisor::Supervisor;
 use crate::tools::Tools;
 
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +50,8 @@ struct Run<'a> {
     log: Arc<Log>,
     listeners: Listeners,
     siblings: Option<Arc<Siblings>>,
+    /// A standalone decider has none.
+    supervisor: Option<Arc<Supervisor>>,
 }
 
 /// The decider, each role's end of the bus, the report for the launcher, and the policy's source.
@@ -57,7 +61,8 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Decider(setup)) = &launch.setup.service else {
         return Err(StartError::OtherService.into());
     };
-    let descriptors = launch.descriptors.try_into().map_err(|_| StartError::Descriptors)?;
+    let [launcher, reloads, restart_state]: [OwnedFd; 3] =
+        launch.descriptors.try_into().map_err(|_| StartError::Descriptors)?;
     let export = setup.exports.then(Export::start).transpose()?;
     let is_restarted = launch.setup.restarts > 0;
     let first = if is_restarted { "box_resumed" } else { "box_started" };
@@ -65,10 +70,12 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let siblings = Siblings::meet(setup)?;
     let log = Log::open_shared(setup, first, export.clone(), siblings.clone())?;
     let log = Arc::new(log);
-    let listeners = Listeners { log: Arc::clone(&log), export, peers: Arc::default() };
-    let run = Run { setup, is_restarted, log, listeners, siblings };
+    let supervisor = (!setup.alone).then(|| Arc::new(Supervisor::new(launcher.into())));
+    let ahead = supervisor.clone().map(|it| Arc::new(Ahead::new(it, Arc::clone(&log))));
+    let listeners = Listeners { log: Arc::clone(&log), export, peers: Arc::default(), ahead };
+    let run = Run { setup, is_restarted, log, listeners, siblings, supervisor };
     let served = std::thread::scope(|scope| {
-        let serve = || run.serve(descriptors, &launch.control);
+        let serve = || run.serve([reloads, restart_state], &launch.control);
         join(large_stack_thread("control".into()).spawn_scoped(scope, serve))?
     });
     let failure = served.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
@@ -86,23 +93,21 @@ impl Run<'_> {
     /// Returns how the box failed, if it did.
     fn serve(
         &self,
-        [launcher, reloads, restart_state]: [OwnedFd; 3],
+        [reloads, restart_state]: [OwnedFd; 2],
         control: &Channel,
     ) -> Result<Option<String>, ServiceError> {
         let (restart_state, restored) = RestartState::open(restart_state.into())?;
         let restart_state = Arc::new(restart_state);
         let (decider, endpoints, started, in_force) = self.start(restored, &restart_state)?;
         let decider = Arc::new(decider);
-        let peers = PeerRegistry::start(
-            Arc::clone(&decider),
-            (!self.setup.alone).then(|| launcher.into()),
-            self.is_restarted,
-        )?;
+        let peers =
+            PeerRegistry::start(Arc::clone(&decider), self.supervisor.clone(), self.is_restarted)?;
         self.listeners.peers.get_or_init(|| peers);
         let setup = self.setup.clone();
         let reloaded = Arc::clone(&decider);
         let log = Arc::clone(&self.log);
         let at_start = started.clone();
+        let ahead = self.listeners.ahead.clone();
         large_stack_thread("reload".into()).spawn(move || {
             Reloader {
                 setup: &setup,
@@ -110,6 +115,7 @@ impl Run<'_> {
                 log: &log,
                 restart_state: &restart_state,
                 at_start: &at_start,
+                ahead: ahead.as_deref(),
                 in_force,
             }
             .serve(&reloads.into());

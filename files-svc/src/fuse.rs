@@ -14,6 +14,7 @@ use bulkhead_checkpoint::proto::notice;
 use fuser::*;
 use rustix::fs::{Access, FallocateFlags as Allocation, XattrFlags};
 
+use crate::ahead;
 use crate::callers::{Callers, Requester, Thread};
 use crate::connection;
 use crate::failure::{Failure, Result};
@@ -42,6 +43,15 @@ macro_rules! answer {
         match $result {
             Ok($value) => $success,
             Err(failure) => $reply.error(Failure::into(failure)),
+        }
+    };
+}
+
+/// On `ESTALE` the kernel walks the path again, and that walk waits for the folder's mount.
+macro_rules! send_back_to_the_mount {
+    ($server:ident, $request:ident, $node:ident, $reply:ident) => {
+        if $server.view.ahead.sends_back($request.pid(), $node.0) {
+            return $reply.error(Errno::ESTALE);
         }
     };
 }
@@ -211,13 +221,20 @@ impl Filesystem for Server {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _guard = self.readers.begin();
-        send_entry(reply, match self.callers.identify(request.pid()) {
+        send_back_to_the_mount!(self, request, parent, reply);
+        let result = match self.callers.identify(request.pid()) {
             Requester::Events => self.view.pretend_look_up(parent.0, name),
             Requester::Builder => self.view.look_up(None, parent.0, name),
-            Requester::Workload(thread) => (self.view.look_up(Some(&thread), parent.0, name))
-                .inspect_err(|failure| self.explain(&thread, failure)),
+            Requester::Workload(thread) => match self.view.look_up(Some(&thread), parent.0, name) {
+                Ok(found) if self.view.ahead.has_name(name) => {
+                    let node = found.attr.ino.0;
+                    return self.view.decide_ahead(request.pid(), node, Box::new(|| send_entry(reply, Ok(found))));
+                }
+                other => other.inspect_err(|failure| self.explain(&thread, failure)),
+            },
             Requester::Unknown => Err(rustix::io::Errno::ACCESS.into()),
-        });
+        };
+        send_entry(reply, result);
     }
 
     /// Several may come in one request, so this takes no `RequestGuard`. It never blocks.
@@ -227,6 +244,7 @@ impl Filesystem for Server {
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, node, reply);
         send_attributes(reply, match self.view.attributes(node.0) {
             Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
             other => other,
@@ -247,6 +265,7 @@ impl Filesystem for Server {
 
     fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, node, reply);
         let access = Access::from_bits_truncate(mask.bits() as _);
         let result = self.serve(request, |thread| self.view.test_access(thread, node.0, access));
         answer!(reply, result, |()| reply.ok());
@@ -399,6 +418,10 @@ impl Filesystem for Server {
 
     fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         let _guard = self.readers.begin();
+        if let Some((name, is_moved)) = ahead::displaced_name(name) {
+            let result = self.serve(request, |_| self.view.unmount_for_init(node.0, name, is_moved));
+            return send_extended(reply, room, result.map(|()| Vec::new()));
+        }
         let read = |thread: &Thread| self.view.read_extended(thread, node.0, name);
         send_extended(reply, room, check_namespace(name).and_then(|()| self.serve(request, read)));
     }
@@ -479,6 +502,7 @@ impl Filesystem for Server {
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, node, reply);
         let result = self.serve(request, |thread| self.view.open_folder(thread, node.0));
         answer!(reply, result, |handle| reply.opened(FileHandle(handle), FopenFlags::empty()));
     }

@@ -8,10 +8,13 @@
 //! the decider. Only then does `disk` change or read the file. The view first saves what a change would destroy.
 //! Where a `@mask` or `@review` rule applies, the view works on one of `substitutes` in place of the host's file.
 //! `watcher` sees edits that are made outside the box, and `events` passes them on to watchers inside it.
+//! A folder that is decided `ahead` is mounted over the view, and no call on it comes here.
 //!
 //! The process may be killed at any moment. Its successor restores the view from `journal` and `fd_store`.
 
 mod accesses;
+#[cfg(target_os = "linux")]
+mod ahead;
 #[cfg(target_os = "linux")]
 mod callers;
 mod calls;
@@ -90,11 +93,14 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     #[cfg(target_os = "linux")]
     if setup.interpreters.is_empty() {
         let notices = bulkhead_checkpoint::Notices::new(&launch.setup.notices);
-        let view = mounted::start(setup, bus, notices, launch.descriptors, launch.control.clone())?;
+        let ahead = ahead::Ahead::new(&setup, &launch.setup.endpoint, launch.setup.restarts > 0);
+        let view =
+            mounted::start(setup, bus, ahead, notices, launch.descriptors, launch.control.clone())?;
         if wait()? && !view.is_standalone {
             view.wait_for_writers();
         }
         view.finish_reviews();
+        view.finish_ahead();
         view.finish_saving();
         return Ok(());
     }

@@ -8,6 +8,7 @@ use bulkhead_checkpoint::service::{self, ServiceError};
 use bulkhead_checkpoint::{Channel, Client, Notices};
 use fuser::Config;
 
+use crate::ahead::Ahead;
 use crate::events::EventsClient;
 use crate::reader_pool::ReaderPool;
 use crate::substitutes::Substitutes;
@@ -19,6 +20,7 @@ const THREADS: usize = 6;
 pub(crate) fn start(
     setup: FilesSetup,
     bus: Client,
+    ahead: Ahead,
     notices: Arc<Notices>,
     mut descriptors: Vec<OwnedFd>,
     control: Arc<Channel>,
@@ -40,6 +42,7 @@ pub(crate) fn start(
     let view = Arc::new(view::View::new(
         setup,
         bus,
+        ahead,
         memory.into(),
         fd_store::FdStore::new(sender, receiver),
         substitutes,
@@ -53,6 +56,7 @@ pub(crate) fn start(
     view.follow_outside_edits(session.notifier())?;
     view.keep_saving()?;
     view.keep_reviewing()?;
+    view.resume_ahead();
     let probed = Arc::clone(&view);
     service::set_probe(move || probed.probe());
     std::thread::Builder::new().name("session".into()).spawn(move || {

@@ -72,6 +72,14 @@ pub(crate) fn compose(
             .map_or("Seatbelt".into(), |abi| format!("Landlock ABI {}", abi.number()));
         lines.push(format!("bulkhead: {kernel} · the policy decides these paths:"));
         lines.extend(plan.governed.iter().map(|root| format!("  {}", root.display())));
+        let names = plan.ahead_names();
+        if !names.is_empty() {
+            lines.push(format!(
+                "bulkhead: a dependency or cache folder is decided ahead at its first use, if the policy says \
+                 the same of all that is in it: {}",
+                names.join(", ")
+            ));
+        }
         lines.extend(tables.iter().flat_map(|table| describe(table, plan)));
     }
     lines

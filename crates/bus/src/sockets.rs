@@ -26,3 +26,8 @@ pub fn lease_uses(endpoint: &str) -> PathBuf {
 pub fn telemetry(endpoint: &str) -> PathBuf {
     Path::new(endpoint).with_file_name("telemetry.sock")
 }
+
+/// Only the files checkpoint of a whole box has this one. It carries `AheadRequest`, which is private.
+pub fn ahead(endpoint: &str) -> PathBuf {
+    Path::new(endpoint).with_file_name("ahead.sock")
+}

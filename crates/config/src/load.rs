@@ -184,7 +184,7 @@ fn check(
     let agent = agent.transpose()?;
     let tools = tools(&mut context, &top.table("tool")?, &workspace)?;
     let files = top.table("files")?;
-    files.allow_only(&["roots"])?;
+    files.allow_only(&["roots", "decide_ahead"])?;
     let mut roots = Vec::new();
     for text in files.texts("roots")? {
         let root = folders::root(&mut context, &text);
@@ -227,6 +227,7 @@ fn check(
         mcp,
         checkpoints,
         roots,
+        decides_ahead: files.flag("decide_ahead")?.unwrap_or(true),
         routes,
         secret_files: context.secret_files.iter().map(|file| file.path.clone()).collect(),
         labels,

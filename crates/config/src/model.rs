@@ -87,6 +87,8 @@ pub struct Config {
     pub checkpoints: BTreeMap<String, Process>,
     /// `[files] roots`.
     pub roots: Vec<PathBuf>,
+    /// Whether a dependency or cache folder may be decided once, and mounted natively.
+    pub decides_ahead: bool,
     pub routes: Vec<Route>,
     pub(crate) secret_files: Vec<PathBuf>,
     pub labels: Vec<Label>,

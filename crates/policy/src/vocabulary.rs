@@ -8,7 +8,7 @@ use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::v1::decider_setup::{Label, Score};
 use bulkhead_proto::v1::http_input::Field;
 use dogwood_language::Value;
-use globset::GlobSet;
+use globset::{GlobBuilder, GlobSet};
 
 use crate::action::{Action, NAMESPACE};
 use crate::home::Home;
@@ -16,11 +16,16 @@ use crate::home::Home;
 pub struct Vocabulary {
     pub home: Home,
     /// A grant of a further folder adds patterns while the box runs.
-    labels: RwLock<BTreeMap<String, GlobSet>>,
+    labels: RwLock<BTreeMap<String, Patterns>>,
     fields: Vec<String>,
     scores: Vec<Score>,
     /// Each MCP server, with its namespace.
     servers: BTreeMap<String, String>,
+}
+
+struct Patterns {
+    written: Vec<String>,
+    compiled: GlobSet,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -112,18 +117,48 @@ impl Vocabulary {
 
     /// `input.labels` for an absolute path.
     pub fn labels_of(&self, path: &str) -> Value {
-        let matches =
-            |(name, set): (&String, &GlobSet)| (name.clone(), Value::Bool(set.is_match(path)));
+        let matches = |(name, patterns): (&String, &Patterns)| {
+            (name.clone(), Value::Bool(patterns.compiled.is_match(path)))
+        };
         Value::Object(self.labels().iter().map(matches).collect())
     }
 
-    fn labels(&self) -> RwLockReadGuard<'_, BTreeMap<String, GlobSet>> {
+    /// The value that a label has for an absolute path and for all that could lie below it, if they surely share one.
+    pub fn label_below(&self, name: &str, folder: &str) -> Option<bool> {
+        let labels = self.labels();
+        let Patterns { written, compiled } = labels.get(name)?;
+        if compiled.is_match(folder) {
+            return Some(true);
+        }
+        written.iter().all(|pattern| leads_elsewhere(pattern, folder)).then_some(false)
+    }
+
+    fn labels(&self) -> RwLockReadGuard<'_, BTreeMap<String, Patterns>> {
         self.labels.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn compile(labels: &[Label]) -> Result<BTreeMap<String, GlobSet>, globset::Error> {
-    labels.iter().map(|label| Ok((label.name.clone(), label_globs(&label.patterns)?))).collect()
+fn compile(labels: &[Label]) -> Result<BTreeMap<String, Patterns>, globset::Error> {
+    let compile = |Label { name, patterns, .. }: &Label| {
+        Ok((name.clone(), Patterns { written: patterns.clone(), compiled: label_globs(patterns)? }))
+    };
+    labels.iter().map(compile).collect()
+}
+
+/// Whether one of a pattern's names differs from the folder's name at that depth. It looks no further than the first
+/// part that might match a `/`, which `**`, a class and a choice between paths all can.
+fn leads_elsewhere(pattern: &str, folder: &str) -> bool {
+    let is_one_name = |part: &&str| {
+        !part.contains("**")
+            && !part.contains(['[', '\\'])
+            && part.matches('{').count() == part.matches('}').count()
+    };
+    pattern.split('/').take_while(is_one_name).zip(folder.split('/')).any(|(part, name)| {
+        if !part.contains(['*', '?', '{']) {
+            return part != name;
+        }
+        GlobBuilder::new(part).build().is_ok_and(|glob| !glob.compile_matcher().is_match(name))
+    })
 }
 
 #[cfg(test)]
@@ -156,5 +191,31 @@ mod tests {
         for path in ["/w", "/w/env", "/w/customers2/a", "/w/x/a.key", "/w/x/vault", "/v/.env"] {
             assert!(!labelled(path), "{path}");
         }
+    }
+
+    #[test]
+    fn a_label_that_is_known_below_a_folder_has_that_value_on_every_path_there() {
+        let mut random = fastrand::Rng::with_seed(23);
+        let parts =
+            ["a", "b", "ab", "*", "**", "a*", "?", "{a,b}", "{a/b,b}", "{a,b/a}b", "a[!x]b"];
+        let mut known = [0; 2];
+        for _ in 0..1000 {
+            let mut join = |parts: &[&str], most: usize| -> String {
+                let count = random.usize(1..=most);
+                (0..count).map(|_| format!("/{}", parts[random.usize(..parts.len())])).collect()
+            };
+            let patterns = vec![join(&parts, 4)];
+            let label = Label { name: "a".into(), patterns, git_objects: Vec::new() };
+            let vocabulary = Vocabulary::new("/h", std::slice::from_ref(&label), &[]).unwrap();
+            let folder = join(&["a", "b", "ab"], 3);
+            let Some(value) = vocabulary.label_below("a", &folder) else { continue };
+            known[usize::from(value)] += 1;
+            for _ in 0..20 {
+                let path = format!("{folder}{}", join(&["a", "b", "ab"], 3));
+                let expected = Value::Object([("a".into(), Value::Bool(value))].into());
+                assert_eq!(vocabulary.labels_of(&path), expected, "{label:?} {path}");
+            }
+        }
+        assert!(known.iter().all(|count| *count > 100), "{known:?}");
     }
 }

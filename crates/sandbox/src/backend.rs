@@ -10,6 +10,8 @@ use crate::SandboxError;
 
 /// The name in the runtime directory under which the view is mounted.
 pub const VIEW: &str = "view/top";
+/// The workloads get the view from this second mount of it, and with it each folder that is later mounted on top.
+pub const WORKLOADS_VIEW: &str = "workloads-view";
 /// It holds only the view. A sandbox can be given it without waiting for the view's server.
 pub const VIEW_FOLDER: &str = "view";
 

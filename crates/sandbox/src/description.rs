@@ -49,6 +49,8 @@ pub struct Sandbox {
     pub shares_memory: bool,
     /// Its first program is told of each system call that is refused, and answers it.
     pub explains_calls: bool,
+    /// That program is also told before each rename, and each removal of a folder.
+    pub reports_displacements: bool,
 }
 
 /// Which processes a workload can see and signal. It can trace or read only its own in any case.
@@ -150,6 +152,7 @@ impl Sandbox {
             processes: Processes::Own,
             shares_memory: false,
             explains_calls: false,
+            reports_displacements: false,
         }
     }
 

@@ -17,7 +17,9 @@ pub mod seatbelt;
 mod signals;
 pub mod sys;
 
-pub use backend::{Backend, LandlockAbi, Listeners, Ports, Side, VIEW, VIEW_FOLDER, tmp_in};
+pub use backend::{
+    Backend, LandlockAbi, Listeners, Ports, Side, VIEW, VIEW_FOLDER, WORKLOADS_VIEW, tmp_in,
+};
 pub use description::{Access, Mount, Network, Processes, Sandbox, SandboxKind, links_along};
 pub use enclosure::Enclosure;
 pub use error::SandboxError;

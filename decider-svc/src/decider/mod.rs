@@ -358,7 +358,7 @@ impl Decider {
     }
 
     /// Fails if history or the log cannot be written.
-    fn health(&self) -> Result<(), Fault> {
+    pub fn health(&self) -> Result<(), Fault> {
         self.history.health()?;
         self.log.health().map_err(Fault::Log)
     }

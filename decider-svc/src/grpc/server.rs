@@ -170,7 +170,8 @@ mod tests {
     fn server() -> Server {
         let first = Record::control("box_started", "box", None);
         let log = Log::start("box", "run", first, None, None, None, |_| Ok(())).unwrap().into();
-        let handler = RoleHandler { role: Role::Mcp, log, export: None, peers: Arc::default() };
+        let handler =
+            RoleHandler { role: Role::Mcp, log, export: None, peers: Arc::default(), ahead: None };
         Server::new(handler.clone(), Service::Decider(Checkpoint::server(handler)))
     }
 

@@ -125,6 +125,11 @@ impl View {
         if attributes.attr.ino.0 != id {
             attributes.attr_time = Duration::ZERO;
         }
+        // Every walk through it must come here until its mount has been made or refused.
+        if self.ahead.is_open(path, Identity::of(metadata)) {
+            attributes.attr_time = Duration::ZERO;
+            attributes.name_time = Duration::ZERO;
+        }
         let node = nodes.get(id).ok_or(Errno::IO)?;
         node.note_report(metadata);
         if node.lookup_denial.is_some() {

@@ -13,6 +13,7 @@ mod listing;
 mod locking;
 mod moving;
 mod names;
+mod native_folders;
 mod pretending;
 mod recovery;
 mod rename;
@@ -38,6 +39,7 @@ pub(crate) use extended::check_namespace;
 pub(crate) use pretending::PRETENDED_HANDLE;
 
 use self::diverting::Located;
+use crate::ahead::Ahead;
 use crate::case_folding::CaseFolding;
 use crate::disk::Identity;
 use crate::enforcer::Enforcer;
@@ -57,6 +59,7 @@ pub(crate) struct View {
     /// It is mounted on the host, and its top folder is a real one.
     pub is_standalone: bool,
     enforcer: Enforcer,
+    pub ahead: Ahead,
     /// Held for writing by a rename, so that paths keep their meaning from a decision to its effect.
     paths: RwLock<()>,
     nodes: Mutex<Nodes>,
@@ -85,6 +88,7 @@ impl View {
     pub fn new(
         setup: FilesSetup,
         bus: Client,
+        ahead: Ahead,
         memory: File,
         mut fd_store: FdStore,
         substitutes: Option<Substitutes>,
@@ -111,6 +115,7 @@ impl View {
                 leases: Some(Default::default()),
                 case_folding: CaseFolding::new(roots.clone()),
             },
+            ahead,
             paths: RwLock::default(),
             nodes: Mutex::new(nodes),
             handles: Mutex::new(handles),

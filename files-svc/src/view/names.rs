@@ -63,6 +63,7 @@ impl View {
         let new = self.path_in(parent, name)?;
         let place = self.look_at(&new)?;
         let real = place.path.clone();
+        self.ahead.check_new_name(old, &real, true)?;
         let accesses = accesses::hard_link(self.searcher(thread), old, found.info, &real);
         let link = || {
             let (folder, name) = disk::parent(&new)?;
@@ -208,6 +209,7 @@ impl View {
         metadata: &Metadata,
     ) -> Result<Attributes> {
         self.enforcer.case_folding.note_made(real);
+        self.ahead.forget(path);
         self.store_handles_at(path);
         lock(&self.nodes).unname(path);
         self.enter(path, real, metadata, None)

@@ -27,6 +27,7 @@ impl View {
         if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
             return Err(Errno::INVAL.into());
         }
+        self.unmount_for_rename(thread, [old, new])?;
         let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
         let from = self.path_in(old.0, old.1)?;
         let to = self.path_in(new.0, new.1)?;
@@ -48,6 +49,8 @@ impl View {
         }
         let exchange = flags.contains(RenameFlags::EXCHANGE);
         let is_same_file = target.is_some_and(|target| target.identity == source.info.identity);
+        let moves_links = exchange || is_a_folder || source.info.has_other_names();
+        self.ahead.check_new_name(&real_from, &real_to, moves_links)?;
 
         let accesses = match target {
             None if exchange => return Err(Errno::NOENT.into()),
@@ -131,6 +134,7 @@ impl View {
         if exchange && let Some(target) = target {
             self.enforcer.case_folding.note_renamed(target, &real_from);
         }
+        self.ahead.forget(&to);
         self.expire_real_name(&from, &real_from);
         self.expire_real_name(&to, &real_to);
         if !is_same_file && !exchange {

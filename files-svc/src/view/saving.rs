@@ -174,6 +174,16 @@ impl View {
         std::thread::Builder::new().name("saving".into()).spawn(sync).map(drop)
     }
 
+    /// Nothing says which command has changed a folder that was decided ahead.
+    pub(super) fn note_native_change(&self, folder: &Path) {
+        if let Some(saving) = &self.saving {
+            let command = "(in folders that were decided ahead)".into();
+            saving
+                .recorder
+                .note_left_out(&Actor { key: u64::MAX, command, ..Actor::default() }, folder);
+        }
+    }
+
     pub fn finish_saving(&self) {
         if let Some(saving) = &self.saving {
             warn_unless_synced(saving.recorder.finish());

@@ -1,6 +1,7 @@
 //! Derives from the config what each process of a box can reach. Starts nothing and writes nothing.
 
 mod access;
+mod ahead;
 mod aliases;
 mod extension;
 pub(crate) mod gpu;

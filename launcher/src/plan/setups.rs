@@ -215,6 +215,8 @@ impl Plan<'_> {
                 .collect(),
             protected: self.protected(),
             top: None,
+            ahead_names: self.ahead_names(),
+            ahead_globs: self.left_out.clone(),
             undo: self.context.saved_run().map(|run| files_setup::Undo {
                 store: bytes(self.context.place_of(run.store().folder(), services::STORE)),
                 run: run.record.name.clone(),
@@ -335,7 +337,7 @@ impl Plan<'_> {
         }
     }
 
-    fn protected(&self) -> Vec<files_setup::Protected> {
+    pub(super) fn protected(&self) -> Vec<files_setup::Protected> {
         let config = self.context.config;
         let hard_deny = |path: &Path, reason: &str| files_setup::Protected {
             path: bytes(path),

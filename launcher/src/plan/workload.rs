@@ -6,7 +6,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Process;
-use bulkhead_sandbox::{Access, Sandbox, SandboxKind, VIEW, links_along};
+use bulkhead_sandbox::{Access, Sandbox, SandboxKind, WORKLOADS_VIEW, links_along};
 use bulkhead_service_spec::python;
 
 use super::access::{Kind, PYTHON, SHELL};
@@ -23,6 +23,7 @@ impl Plan<'_> {
         sandbox.is_extensible = self.context.can_extend_the_view() && !caller.governed.is_empty();
         sandbox.shares_memory = !caller.kind.is_a_leaf();
         sandbox.explains_calls = self.has_own_tracing();
+        sandbox.reports_displacements = self.decides_ahead() && !caller.viewed.is_empty();
         if caller.kind != Kind::Tool && self.context.first_grants.grants.contains(&Grant::Gpu) {
             gpu::show_in(&mut sandbox);
             // Through `/proc/PID/mem`, a parent could change the arguments of an exec after its decision.
@@ -133,7 +134,7 @@ impl Plan<'_> {
             self.context.show(sandbox, python::PRELUDE_FOLDER, Access::Read);
         }
         for (number, root) in self.served.iter().enumerate() {
-            let top = self.context.runtime_dir.join(VIEW).join(number.to_string());
+            let top = self.context.runtime_dir.join(WORKLOADS_VIEW).join(number.to_string());
             for (path, rest) in
                 caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?)))
             {

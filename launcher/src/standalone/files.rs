@@ -50,7 +50,11 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let descriptors =
         vec![device, memfd_create("bulkhead", MemfdFlags::CLOEXEC)?, store_input, store_output];
-    let setup = setup::Service::Files(FilesSetup { top: Some(text::bytes(&top)), ..setup });
+    let setup = setup::Service::Files(FilesSetup {
+        top: Some(text::bytes(&top)),
+        ahead_names: Vec::new(),
+        ..setup
+    });
     let single = SingleService { service: Service::FILES, sandbox, setup, descriptors };
     let standalone = Standalone::start(&plan, single, signals)?;
     let lines = [

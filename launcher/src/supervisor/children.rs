@@ -13,6 +13,7 @@ use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, kill_process, wait};
 
+use super::ahead::Ahead;
 use super::process::{Process, ProcessSpec, View, signal};
 use super::supervised::{Cause, HEARTBEAT_INTERVAL, Phase, Supervised};
 use super::workloads::Init;
@@ -37,6 +38,7 @@ pub(super) struct Children<'a> {
     exits: Signals,
     pub services: Vec<Supervised>,
     pub inits: HashMap<Pid, Init>,
+    pub ahead: Ahead,
     next_heartbeat: Instant,
 }
 
@@ -67,6 +69,7 @@ impl<'a> Children<'a> {
             exits,
             services: Vec::new(),
             inits: HashMap::new(),
+            ahead: Ahead::default(),
             next_heartbeat: Instant::now() + HEARTBEAT_INTERVAL,
         })
     }

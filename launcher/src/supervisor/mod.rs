@@ -4,6 +4,8 @@
 //!
 //! It trusts the shell checkpoint only to name a configured caller.
 
+#[cfg_attr(not(target_os = "linux"), path = "ahead_absent.rs")]
+mod ahead;
 mod backoff;
 mod children;
 mod finishing;
@@ -87,6 +89,9 @@ pub(crate) fn supervise(
         );
         let mut report = warnings.report(context.config, &mut children);
         report.extend(enforcer.last_warning());
+        if context.verbose {
+            report.extend(children.ahead.report());
+        }
         let mut cut_short = None;
         if let Ok(Ending::Asked(leftovers)) = &served {
             report.extend(leftovers.warnings.iter().map(|it| format!("bulkhead: warning: {it}")));
@@ -182,6 +187,9 @@ fn serve(
                     granting.serve(source, enclosure, &mut plan, children)
                 }
                 Event::Other(_) => return Err(LimitEnforcer::ALARM.into()),
+                Event::Request(Service::DECIDER) => {
+                    requests::serve_decider(enclosure, &plan, children)?
+                }
                 Event::Request(service) => requests::serve(service, context, children)?,
                 Event::Control(Service::SHELL) => workloads.serve_request(&plan, children)?,
                 Event::Control(Service::MCP) => drop(warnings.read(context.config, children)),
@@ -192,6 +200,10 @@ fn serve(
     }
     if !has_finished && let Some(finishing) = &mut finishing {
         finishing.interrupt(children);
+    }
+    // No more requests are answered, and a process that waits for a mount could not be ended.
+    if let Some(decider) = &mut children.get(Service::DECIDER)?.process {
+        decider.requests = None;
     }
     children.end_workloads(enclosure, libc::SIGTERM, GRACE);
     if !is_asked {

@@ -7,8 +7,11 @@ use std::time::{Duration, Instant};
 
 use bulkhead_config::Config;
 use bulkhead_proto::v1::services::{self, State};
-use bulkhead_proto::v1::{GatewayReplaced, ReadSecret, ReplaceGateway, Secret, Services, Warning};
+use bulkhead_proto::v1::{
+    DeciderRequest, GatewayReplaced, ReadSecret, Secret, Services, Warning, decider_request,
+};
 use bulkhead_proto::{Channel, ChannelError};
+use bulkhead_sandbox::Enclosure;
 use bulkhead_service_spec::Service;
 use bulkhead_service_spec::mcp::SERVER_LOGS;
 
@@ -16,6 +19,7 @@ use super::children::{Children, ready};
 use super::supervised::{Cause, Phase};
 use crate::Result;
 use crate::context::LaunchContext;
+use crate::plan::Plan;
 use crate::scores::Dialer;
 
 const MAX_WARNINGS: usize = 20;
@@ -33,7 +37,6 @@ pub(super) fn serve(
     children: &mut Children<'_>,
 ) -> Result<()> {
     match service {
-        Service::DECIDER => replace_gateway(children),
         Service::EGRESS => serve_secret(context, children),
         Service::SCORE => serve_dial(&context.dialer, children),
         _ => Err(format!("the supervisor takes no request of the {} service", service.name).into()),
@@ -84,28 +87,44 @@ fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Kills the gateway for the decider, which ends every connection. Clients that connect meanwhile wait for the new one.
-fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
-    let on_channel = |children: &mut Children<'_>, talk: fn(&Channel) -> bool| -> Result<bool> {
-        let decider = children.get(Service::DECIDER)?;
-        let has_talked =
-            decider.live().and_then(|process| process.requests.as_ref()).is_some_and(talk);
-        if !has_talked {
-            decider.await_exit();
+/// Only a whole box's decider makes requests.
+pub(super) fn serve_decider(
+    enclosure: &Enclosure,
+    plan: &Plan<'_>,
+    children: &mut Children<'_>,
+) -> Result<()> {
+    let request = with_decider(children, |channel| channel.receive::<DeciderRequest>())?;
+    match request.and_then(|request| request.body) {
+        Some(decider_request::Body::ReplaceGateway(_)) => {
+            // This ends every connection. Clients that connect meanwhile wait for the new gateway.
+            children.get(Service::EGRESS)?.kill(Cause::Overdue);
+            if !children.wait_for_exit(Service::EGRESS, KILL_TIMEOUT) {
+                let gateway = children.get(Service::EGRESS)?;
+                return Err(gateway.failure("could not be killed after it").into());
+            }
+            with_decider(children, |channel| channel.send(&GatewayReplaced {}))?;
         }
-        Ok(has_talked)
-    };
-    if on_channel(children, |channel| channel.receive::<ReplaceGateway>().is_ok())? {
-        children.get(Service::EGRESS)?.kill(Cause::Overdue);
-        if !children.wait_for_exit(Service::EGRESS, KILL_TIMEOUT) {
-            return Err(children
-                .get(Service::EGRESS)?
-                .failure("could not be killed after it")
-                .into());
+        Some(decider_request::Body::Ahead(request)) => {
+            let Children { ahead, services, .. } = children;
+            let answer = ahead.serve(request, enclosure, plan, services);
+            with_decider(children, |channel| channel.send(&answer))?;
         }
-        on_channel(children, |channel| channel.send(&GatewayReplaced {}).is_ok())?;
+        None => children.get(Service::DECIDER)?.await_exit(),
     }
     Ok(())
+}
+
+/// Returns `None` if the decider's channel has broken.
+fn with_decider<T>(
+    children: &mut Children<'_>,
+    talk: impl FnOnce(&Channel) -> std::result::Result<T, ChannelError>,
+) -> Result<Option<T>> {
+    let decider = children.get(Service::DECIDER)?;
+    let result = decider.live().and_then(|process| talk(process.requests.as_ref()?).ok());
+    if result.is_none() {
+        decider.await_exit();
+    }
+    Ok(result)
 }
 
 pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {

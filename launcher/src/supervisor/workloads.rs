@@ -177,8 +177,11 @@ impl<'a> Workloads<'a> {
         };
         let events = self.enforcer.memory_events();
         let surroundings = plan.surroundings(caller, &sandbox);
+        let ahead_names =
+            if sandbox.reports_displacements { plan.ahead_names() } else { Vec::new() };
         let confined = |setup: InitSetup| {
             let setup = InitSetup {
+                ahead_names,
                 trace_descendants,
                 single_job,
                 shares_processes,
@@ -203,6 +206,9 @@ impl<'a> Workloads<'a> {
             .enclosure
             .spawn(&sandbox, &launch, forked, confined, |error| fail(error.to_string()));
         let init = self.enforcer.watch(init)?;
+        if sandbox.reports_displacements {
+            children.ahead.add_sandbox(init);
+        }
         let caller = request.caller.clone();
         let restarts = children.get(Service::SHELL)?.restarts();
         children

@@ -184,17 +184,22 @@ impl Recorder {
         sync.map_or(Ok(()), |sync| sync())
     }
 
-    /// Also notes a change in a folder that is left out. Failing to note that stops nothing.
-    fn is_saved(&self, actor: &Actor, path: &Path, is_folder: bool) -> bool {
-        let place = self.scope.place(path, is_folder);
-        if let Place::LeftOut(folder) = place
-            && lock(&self.left_out).insert((actor.key, folder.into()))
-        {
+    /// Notes a change in a folder that is left out. Failing to note that stops nothing.
+    pub fn note_left_out(&self, actor: &Actor, folder: &Path) {
+        if lock(&self.left_out).insert((actor.key, folder.into())) {
             let _ = self.with_recording(|recording| {
                 let step = recording.steps.number_aside(actor, &mut recording.saver)?;
                 let note = Record::LeftOut { step, time: recording.now(), folder: folder.into() };
                 recording.saver.append(&[note])
             });
+        }
+    }
+
+    /// Also notes a change in a folder that is left out.
+    fn is_saved(&self, actor: &Actor, path: &Path, is_folder: bool) -> bool {
+        let place = self.scope.place(path, is_folder);
+        if let Place::LeftOut(folder) = place {
+            self.note_left_out(actor, folder);
         }
         place == Place::Saved
     }

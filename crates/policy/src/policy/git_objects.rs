@@ -27,7 +27,7 @@ type Labels = BTreeMap<String, Value>;
 pub struct Extension {
     label: String,
     /// The path is in canonical form.
-    git_folder: String,
+    pub(super) git_folder: String,
     reason: String,
     /// The config already gives them the label `git`, by which a rule can leave them out.
     has_git_label: bool,

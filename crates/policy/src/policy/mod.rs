@@ -1,5 +1,6 @@
 //! A loaded policy: Dogwood rules lowered to Cedar, checked, and sliced by action.
 
+mod ahead;
 mod amounts;
 mod annotations;
 mod checks;
@@ -41,6 +42,7 @@ use crate::event;
 use crate::home::Home;
 use crate::request::{Exemption, Request};
 use crate::vocabulary::Vocabulary;
+pub use ahead::NotUniform;
 pub use clause::{Clause, Filter, STICKY_WINDOW};
 pub use diagnostic::{Diagnostic, LoadError, Source};
 pub use error::{ClauseError, EvalError};

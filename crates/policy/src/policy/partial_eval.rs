@@ -60,8 +60,18 @@ impl<'a> Facts<'a> {
 
     /// The condition's value, if the facts settle it.
     pub fn decide(&self, condition: &Expr) -> Option<bool> {
+        self.decide_with_labels(condition, &|_| None)
+    }
+
+    /// The same, where `label` gives the value of each label that is known.
+    pub fn decide_with_labels(
+        &self,
+        condition: &Expr,
+        label: &impl Fn(&str) -> Option<bool>,
+    ) -> Option<bool> {
         three_valued(condition, &|test| match test.expr_kind() {
             ExprKind::HasAttr { expr, attr } if is_input(expr) => self.has(attr),
+            ExprKind::GetAttr { expr, attr } if input_field(expr) == Some("labels") => label(attr),
             _ => self
                 .decide_action(test)
                 .or_else(|| decide_scope(test))

@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change};
 use rustix::process::{Signal, getegid, geteuid};
 
 use super::{LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, sys};
-use crate::{SandboxError, VIEW, VIEW_FOLDER};
+use crate::{SandboxError, VIEW, VIEW_FOLDER, WORKLOADS_VIEW};
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -68,7 +68,7 @@ impl Enclosure {
         let populate = || -> io::Result<()> {
             mount("tmpfs", runtime_dir, "tmpfs", INERT, c"mode=0700")?;
             std::env::set_current_dir(runtime_dir)?;
-            for folder in [Self::NEW_ROOT, VIEW_FOLDER, VIEW] {
+            for folder in [Self::NEW_ROOT, VIEW_FOLDER, VIEW, WORKLOADS_VIEW] {
                 fs::create_dir(folder)?;
             }
             let empty = File::create(Self::EMPTY_FILE)?;
@@ -141,6 +141,9 @@ impl Enclosure {
         );
         let flags = nix::mount::MsFlags::MS_NOSUID | nix::mount::MsFlags::MS_NODEV;
         nix::mount::mount(Some("bulkhead"), VIEW, Some("fuse"), flags, Some(options.as_str()))
+            .map_err(|errno| SandboxError::Fuse(errno.into()))?;
+        mount_bind(VIEW, WORKLOADS_VIEW)
+            .and_then(|()| mount_change(WORKLOADS_VIEW, MountPropagationFlags::SHARED))
             .map_err(|errno| SandboxError::Fuse(errno.into()))?;
         Ok(View { device })
     }

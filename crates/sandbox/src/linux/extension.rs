@@ -87,18 +87,26 @@ fn make_mount_point(path: &Path, is_a_folder: bool) -> io::Result<()> {
     Ok(())
 }
 
-fn in_a_child(work: impl FnOnce() -> io::Result<Vec<OwnedFd>>) -> io::Result<Vec<OwnedFd>> {
+pub(super) fn in_a_child(
+    work: impl FnOnce() -> io::Result<Vec<OwnedFd>>,
+) -> io::Result<Vec<OwnedFd>> {
     let (near, far) = Channel::pair()?;
     let Some(child) = sys::fork_into(0)? else {
+        let result = work();
+        let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
         let (refused, made) =
-            work().map_or_else(|it| (Some(it.to_string()), Vec::new()), |it| (None, it));
+            result.map_or_else(|it| (Some(it.to_string()), Vec::new()), |it| (None, it));
         let made: Vec<_> = made.iter().map(AsFd::as_fd).collect();
         let _ = far.send_with(&Started { refused, ..Started::default() }, &made);
-        sys::exit_now(0)
+        sys::exit_now(errno.unwrap_or_default())
     };
     drop(far);
     near.set_receive_timeout(Some(TIMEOUT))?;
     let (started, made) = near.receive_with::<Started>().map_err(io::Error::other)?;
-    waitpid(Some(child), WaitOptions::empty())?;
-    started.refused.map_or(Ok(made), |cause| Err(io::Error::other(cause)))
+    let status = waitpid(Some(child), WaitOptions::empty())?.and_then(|(_, it)| it.exit_status());
+    match (started.refused, status) {
+        (None, _) => Ok(made),
+        (_, Some(errno @ 1..)) => Err(io::Error::from_raw_os_error(errno)),
+        (Some(cause), _) => Err(io::Error::other(cause)),
+    }
 }

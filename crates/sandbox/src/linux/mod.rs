@@ -10,6 +10,7 @@ pub(crate) mod extension;
 pub(crate) mod in_place;
 mod landlock;
 mod layout;
+pub mod native_mounts;
 mod netlink;
 mod network;
 mod pid_limit;
@@ -26,7 +27,7 @@ pub use self::landlock::JobRules;
 pub use confinement::{Confinement, keep_children_traced};
 pub use enclosure::{Enclosure, View};
 pub use pid_limit::PidLimit;
-pub use refused_calls::{Purpose, RefusedCalls};
+pub use refused_calls::{Call, Displacement, Purpose, RefusedCalls};
 pub use resource_limits::ResourceLimits;
 
 pub use crate::LandlockAbi;

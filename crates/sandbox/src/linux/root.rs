@@ -12,8 +12,9 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-    fsconfig_create, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree, unmount,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
+    OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen,
+    mount_change, move_mount, open_tree, unmount,
 };
 
 use super::layout::{Entry, Layout, in_scaffold};
@@ -36,6 +37,8 @@ struct Builder<'a> {
 /// Must run in a new mount namespace.
 pub(super) fn enter(layout: &Layout, runtime_dir: &Path) -> Result<(), SandboxError> {
     let start = || -> io::Result<OwnedFd> {
+        // The supervisor's mounts on the view arrive here, and nothing that is done here goes back.
+        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         let root = scaffold()?;
         attach(&root, &open_exact(&runtime_dir.join(Enclosure::NEW_ROOT))?)?;
         Ok(root)

@@ -2,6 +2,7 @@
 //! that nobody can predict, so it may make all but those listed.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 
 use bulkhead_service_spec::{NetworkAccess, Privileges, Syscalls};
 use libc::*;
@@ -117,12 +118,14 @@ mod legacy {
     pub const STORES_FILES: &[c_long] =
         &[SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename, SYS_link, SYS_chmod];
     pub const RUNTIMES: &[c_long] = &[SYS_select, SYS_epoll_create, SYS_time];
+    pub const DISPLACES: &[c_long] = &[SYS_rmdir, SYS_rename];
 }
 #[cfg(not(target_arch = "x86_64"))]
 mod legacy {
     pub const EVERY_SERVICE: &[libc::c_long] = &[];
     pub const STORES_FILES: &[libc::c_long] = &[];
     pub const RUNTIMES: &[libc::c_long] = &[];
+    pub const DISPLACES: &[libc::c_long] = &[];
 }
 
 pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
@@ -141,7 +144,7 @@ pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
 }
 
 /// Restricts a workload in the same way, and has each refusal reported. Returns `None` where the kernel reports none.
-pub(super) fn restrict_and_report() -> Result<Option<RefusedCalls>> {
+pub(super) fn restrict_and_report(sandbox: &Sandbox) -> Result<Option<RefusedCalls>> {
     apply_filter(&absent_calls())?;
     let mut rules = workload_refusals()?;
     // Once init had gone, a listener of the workload's own could let the refused calls go on.
@@ -156,6 +159,15 @@ pub(super) fn restrict_and_report() -> Result<Option<RefusedCalls>> {
         condition(3, SeccompCmpOp::MaskedEq(PTRACE_O_EXITKILL as u64), 0)?,
     ])?);
     rules.insert(SYS_ptrace, tracing);
+    if sandbox.reports_displacements {
+        rules.extend(unconditional(&[&[SYS_renameat, SYS_renameat2], legacy::DISPLACES]));
+        // Init removes a folder by its absolute path and `ABS`, and so does not wait for itself.
+        let removes_a_folder = SeccompRule::new(vec![
+            condition(2, SeccompCmpOp::Eq, AT_REMOVEDIR)?,
+            condition(0, SeccompCmpOp::Ne, rustix::fs::ABS.as_raw_fd())?,
+        ])?;
+        rules.insert(SYS_unlinkat, vec![removes_a_folder]);
+    }
 
     // seccompiler has no name for this verdict, so it takes the place of another.
     let mut filter = compile(rules, SeccompAction::Allow, SeccompAction::Trap)?;
@@ -390,5 +402,5 @@ fn any_of(argument: u8, values: &[c_int]) -> Result<Vec<SeccompRule>> {
 
 /// Compares the low 32 bits, which are all that the kernel reads of these arguments.
 fn condition(argument: u8, operator: SeccompCmpOp, value: c_int) -> Result<SeccompCondition> {
-    Ok(SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value as u64)?)
+    Ok(SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, (value as u32).into())?)
 }

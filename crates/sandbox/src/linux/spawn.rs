@@ -73,7 +73,7 @@ impl Enclosure {
         drop_privileges(&sandbox.kind).map_err(SandboxError::DropPrivileges)?;
         let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
         if sandbox.explains_calls {
-            return Ok((setup, seccomp::restrict_and_report()?));
+            return Ok((setup, seccomp::restrict_and_report(sandbox)?));
         }
         seccomp::restrict(sandbox)?;
         Ok((setup, None))

@@ -5,6 +5,8 @@
 //! It never waits for a traced process to act, as that process may be waiting for it.
 
 #[cfg(target_os = "linux")]
+mod displacing;
+#[cfg(target_os = "linux")]
 mod exec;
 mod fd_store;
 #[cfg(target_os = "linux")]

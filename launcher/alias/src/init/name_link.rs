@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_proto::text;
 use bulkhead_proto::v1::{Exec, StartJob};
+use rustix::fs::{ABS, AtFlags, unlinkat};
 
 pub(super) struct NameLink {
     pub path: PathBuf,
@@ -43,6 +44,7 @@ impl Drop for NameLink {
     fn drop(&mut self) {
         // Whatever is left goes with the box.
         let _ = fs::remove_file(&self.path);
-        let _ = self.path.parent().map(fs::remove_dir);
+        // INVARIANT: the sandbox's filter knows init by `ABS`, and would otherwise have it wait for itself.
+        let _ = self.path.parent().map(|folder| unlinkat(ABS, folder, AtFlags::REMOVEDIR));
     }
 }

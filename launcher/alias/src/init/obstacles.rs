@@ -89,6 +89,10 @@ impl Init {
         let Some(call) = self.obstacles.calls.as_ref().and_then(RefusedCalls::take) else {
             return Ok(());
         };
+        if let Purpose::Displace(names) = call.purpose {
+            self.make_way(&call, names);
+            return Ok(());
+        }
         let program = self.tracer.program_of(call.thread);
         let obstacle = self.obstacle_of(call.purpose, program);
         // The caller still waits, so its entry in `/proc` is there and it has not yet printed its own error.
@@ -123,7 +127,7 @@ impl Init {
 
     fn obstacle_of(&self, purpose: Purpose, program: Option<i32>) -> Option<Obstacle> {
         Some(match purpose {
-            Purpose::Probe => return None,
+            Purpose::Probe | Purpose::Displace(_) => return None,
             Purpose::Other(name) => Obstacle::Call(name),
             Purpose::Sandbox => Obstacle::Sandbox,
             Purpose::UntracedChild => Obstacle::LeakCheck,

@@ -7,7 +7,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 
-use bulkhead_sandbox::linux::sys;
+use bulkhead_sandbox::linux::{Purpose, sys};
 use libc::{c_int, c_long, c_void};
 
 use crate::client::Ended;
@@ -128,6 +128,17 @@ fn stop(thread: i32, status: c_int) -> Option<Stop> {
     })
 }
 
+/// A signal that comes while a rename or a removal waits for init would make it fail with `EINTR`, which no program
+/// expects of those. This has the kernel make the call again after the handler.
+pub(super) fn repeat_interrupted_displacement(thread: i32) {
+    let Ok(mut registers) = registers(thread) else { return };
+    let call = arch::interrupted_call(&registers);
+    if call.is_some_and(|number| matches!(Purpose::of(number, [0; 6]), Purpose::Displace(_))) {
+        arch::repeat_call(&mut registers);
+        let _ = nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(thread), registers);
+    }
+}
+
 /// Makes a process that is stopped at an exec exit with 126.
 pub(super) fn exit_refused(pid: i32) {
     resume_or_kill(
@@ -210,6 +221,17 @@ mod arch {
     pub fn is_native(registers: &user_regs_struct) -> bool {
         const LONG_MODE_CODE_SEGMENT: u64 = 0x33;
         registers.cs == LONG_MODE_CODE_SEGMENT
+    }
+
+    /// The number of the call that a signal has interrupted, if its handler decides whether it is made again.
+    pub fn interrupted_call(registers: &user_regs_struct) -> Option<i64> {
+        const ERESTARTSYS: i64 = 512;
+        (registers.rax as i64 == -ERESTARTSYS).then_some(registers.orig_rax as i64)
+    }
+
+    pub fn repeat_call(registers: &mut user_regs_struct) {
+        const ERESTARTNOINTR: i64 = 513;
+        registers.rax = -ERESTARTNOINTR as u64;
     }
 
     pub fn entry(registers: &user_regs_struct) -> u64 {

@@ -126,7 +126,12 @@ impl Init {
         };
         let job = thread.job;
         match stop {
-            Stop::Signal(signal) => ptrace::resume(id, signal),
+            Stop::Signal(signal) => {
+                if !self.setup.ahead_names.is_empty() {
+                    ptrace::repeat_interrupted_displacement(id);
+                }
+                ptrace::resume(id, signal);
+            }
             Stop::Trap => ptrace::resume(id, 0),
             Stop::Group(signal) => {
                 ptrace::leave_stopped(id);
