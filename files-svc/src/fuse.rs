@@ -123,12 +123,13 @@ impl Server {
         lock(&self.view.handles).get(handle.0)
     }
 
-    /// Changes an open file. That was decided at the open, so only a failure to save it first can refuse it.
+    /// Changes an open file. That was decided at the open, so it is refused only if it cannot be saved first, or would
+    /// spoil an index of git's. `data` is what a write puts there.
     fn edit<T>(
         &self,
         request: &Request,
         handle: FileHandle,
-        edit: Edit,
+        (edit, data): (Edit, Option<&[u8]>),
         change: impl FnOnce(&Handle) -> Result<T>,
     ) -> Result<T> {
         let handle = self.handle(handle)?;
@@ -137,7 +138,8 @@ impl Server {
         {
             self.view.note_actor(&handle, &thread);
         }
-        match self.view.edit_open_file(&handle, edit, || change(&handle)) {
+        let effect = || self.view.edit_open_file(&handle, edit, || change(&handle));
+        match self.view.unless_it_spoils_an_index(&handle, (edit, data), effect) {
             Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
             other => other,
         }
@@ -367,7 +369,7 @@ impl Filesystem for Server {
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let once = if append { refuse_repeat(request) } else { Ok(()) };
         let edit = if append { Edit::Append } else { Edit::Write { offset, length: data.len() as u64 } };
-        let result = once.and_then(|()| self.edit(request, handle, edit, |it| it.write(offset, data, append)));
+        let result = once.and_then(|()| self.edit(request, handle, (edit, Some(data)), |it| it.write(offset, data, append)));
         answer!(reply, result, |written| {
             self.view.note_write(node.0, offset.saturating_add(written as u64));
             reply.written(written as u32)
@@ -389,7 +391,7 @@ impl Filesystem for Server {
             Allocation::PUNCH_HOLE | Allocation::ZERO_RANGE => Edit::Write { offset, length },
             _ => Edit::Whole,
         };
-        answer!(reply, self.edit(request, handle, edit, allocate), |()| reply.ok());
+        answer!(reply, self.edit(request, handle, (edit, None), allocate), |()| reply.ok());
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {

@@ -7,8 +7,10 @@
 //! The files checkpoint and the operator's commands share the store, under its lock. Neither trusts a substitute's content
 //! or the host's files, and no link is followed.
 
+pub mod git_index;
 mod proposal;
 mod store;
+pub mod unreviewed;
 mod version;
 
 use bulkhead_change_store::record::{Hash, RawPath, State};

@@ -233,6 +233,10 @@ impl View {
             accesses,
             |_| found.is_known(),
             |diversions| {
+                if let Some(size) = size {
+                    let edit = (Edit::Resize(size), None);
+                    self.check_index_edit(&thread.origin.caller, (id, &pinned.file), edit)?;
+                }
                 if let Some(handle) = open_substitute {
                     self.edit_open_substitute(handle, || change(pinned))
                 } else if pinned.metadata.is_file() && found.is_diverted_by(diversions) {

@@ -136,6 +136,7 @@ impl View {
             if substitutes.would_redirect(&access.path, access.operation) {
                 access.refusal = Some("must stay a folder, since git's settings name it".into());
             }
+            access.refusal = self.refusal_in_a_target(&access).or(access.refusal);
             access
         };
         let accesses = accesses.into_iter().map(complete);

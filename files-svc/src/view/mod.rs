@@ -8,6 +8,7 @@ mod attributes;
 mod content;
 mod diverting;
 mod extended;
+mod git_indexes;
 mod invalidation;
 mod listing;
 mod locking;
@@ -72,6 +73,8 @@ pub(crate) struct View {
     /// The lock of their store is taken after `paths`, and before that of `saving`.
     substitutes: Option<Substitutes>,
     follow_ups: review::FollowUps,
+    /// Absent if git's files are reviewed everywhere or nowhere.
+    git_indexes: Option<git_indexes::GitIndexes>,
     watcher: Watcher,
     /// Unset in standalone mode, which has no events service.
     replay: OnceLock<replaying::Replay>,
@@ -121,6 +124,8 @@ impl View {
             saving: setup.undo.map(saving::Saving::new),
             substitutes,
             follow_ups: review::FollowUps::default(),
+            git_indexes: (setup.substitutes.and_then(|it| it.unreviewed))
+                .map(git_indexes::GitIndexes::new),
             watcher: Watcher::new(),
             replay: OnceLock::new(),
             notifier: OnceLock::new(),

@@ -8,6 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use bulkhead_checkpoint::text;
+use bulkhead_substitutes::unreviewed::leads_in;
 use bulkhead_substitutes::{Substitute, Version};
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -156,7 +157,10 @@ fn moves_along(from: &Path, to: &Path, diversions: &Diversions) -> bool {
             && !folder.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"))
     };
     let masked = diversions.under_mask.iter().filter(|path| ![from, to].contains(&path.as_path()));
+    // An earlier run may have written it there with no review.
+    let may_be_unreviewed = |path: &PathBuf| leads_in(path.as_os_str().as_encoded_bytes());
     is_alike(masked.collect())
+        && !diversions.held.keys().any(may_be_unreviewed)
         && is_alike(diversions.held.keys().collect())
         && (diversions.held.is_empty() || is_plain(from) && is_plain(to))
 }

@@ -88,6 +88,9 @@ impl View {
                 }
                 return Err(Errno::XDEV.into());
             }
+            if self.is_an_index(old) || self.is_an_index(&real) {
+                return Err(Errno::XDEV.into());
+            }
             self.after_saving(thread, Mutation::Create { path: &real, is_folder: false }, link)
         })?;
         lock(&self.hard_links).linked(pinned.identity(), old, &real);

@@ -67,6 +67,7 @@ impl View {
                 self.only_in_the_box(&real_from)?,
             )?,
         };
+        let indexes = self.moved_indexes(&accesses, (&real_from, &real_to), exchange);
         let described = || Rename {
             from: from.clone(),
             to: to.clone(),
@@ -96,6 +97,7 @@ impl View {
             is_a_folder || if path == real_from { source.is_known() } else { name.is_known() }
         };
         self.enforce_or_divert(thread, accesses, is_known, |diversions| {
+            let _edits = self.check_moved_indexes(thread, &indexes)?;
             let is_diverted =
                 moving::is_diverted(&source, diversions) || name.is_diverted_by(diversions);
             if exchange {

@@ -15,7 +15,7 @@ use crate::quoting;
 
 pub(crate) const GIT: &str = "git_runs";
 pub(crate) const SETTINGS: &str = "hook_settings";
-const FOLDERS: &str = "hook_folders";
+pub(crate) const FOLDERS: &str = "hook_folders";
 pub(crate) const LINKED_ENV: &str = "linked_env";
 pub(crate) const SECRETS: &str = "secrets";
 pub(crate) const NOT_SECRETS: &str = "not_secrets";

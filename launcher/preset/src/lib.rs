@@ -6,10 +6,12 @@
 mod account;
 pub mod aws;
 mod budget;
+mod cargo_output;
 mod catalog;
 mod choice;
 mod committed;
 mod contents;
+mod exemptions;
 mod flags;
 mod folder;
 mod git;
@@ -49,6 +51,7 @@ use catalog::Catalog;
 pub use catalog::agent_utilities;
 use choice::Choice;
 pub use committed::{CommittedLabels, label_for_decider};
+pub use exemptions::Unreviewed;
 pub use flags::Flags;
 pub use git::Setting as GitSetting;
 pub use git_storage::git_storage;
@@ -103,6 +106,7 @@ pub struct Preset {
     /// The box's own store for pnpm, and the path at which it must appear.
     pub pnpm_store: Option<(PathBuf, PathBuf)>,
     pub git_settings: Vec<GitSetting>,
+    pub unreviewed: Option<Unreviewed>,
     /// The added settings and rules, in the formats of `box.toml` and `policy.dw`.
     layer: Layer,
     home: Home,
@@ -242,7 +246,7 @@ pub fn prepare(
     config.check_links_under([])?;
     config.warnings.extend(overlay.warnings);
     config.warnings.extend(project::outdated_warning(&config, host_env));
-    let secrets = masked::find(&config, host_env);
+    let secrets = search_project(&mut config, host_env, &mut preset);
     preset.home.git_ignore.1.push_str(&secrets.ignore);
     let mut frozen = Vec::new();
     if config.diverts() {
@@ -269,6 +273,33 @@ pub fn prepare(
         agent.env.extend(path.map(|path| (home::PATH_VARIABLE.into(), path)));
     }
     Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
+}
+
+/// Finds the project's secrets, and labels the folders in which there is nothing to guard.
+fn search_project(config: &mut Config, host_env: &HostEnv, preset: &mut Preset) -> masked::Secrets {
+    let mut entries = masked::entries(config);
+    let own = plumbing::Repository::around(&config.workspace);
+    if !exemptions::are_possible(config)
+        || exemptions::has_an_index_that_leads_in(own.as_ref(), &entries)
+    {
+        return masked::find(config, host_env, entries);
+    }
+    let has_a_pointer =
+        exemptions::has_a_pointer_that_leads_in(&config.top, &entries, &preset.git_settings);
+    let is_complete = entries.len() < masked::MAX_ENTRIES;
+    let mut cargo = cargo_output::find(config, if is_complete { &entries } else { &[] });
+    entries.extend(cargo.copies);
+    let secrets = masked::find(config, host_env, entries);
+    // A build may copy any secret into its output.
+    if !secrets.tracked.is_empty() || !secrets.untracked.is_empty() {
+        cargo.targets.clear();
+    }
+    if !has_a_pointer {
+        exemptions::add_labels(config, &cargo.targets);
+    }
+    preset.unreviewed =
+        Some(Unreviewed { git_folder: own.map(|it| it.common), cargo_targets: cargo.targets });
+    secrets
 }
 
 /// The operator's git, unless a box could have put it there.
@@ -440,6 +471,7 @@ fn apply(
         account,
         pnpm_store,
         git_settings,
+        unreviewed: None,
         frozen: None,
         committed_secrets: Vec::new(),
         masked: secrets::files_in(&overlay.searched, &tools.git.ignore),

@@ -17,7 +17,7 @@ use crate::{Result, git, project};
 const EXEMPTIONS: [&str; 2] = ["dependencies", NOT_SECRETS];
 /// A secret that lies beyond these is masked all the same, and git is told why it cannot add it.
 const MAX_DEPTH: usize = 12;
-const MAX_ENTRIES: usize = 50_000;
+pub(crate) const MAX_ENTRIES: usize = 50_000;
 /// Has one line for each secret that a start has named. It is in the box directory.
 const ANNOUNCED: &str = "private/announced";
 const ANNOUNCED_HEADER: &str = "bulkhead announced 1";
@@ -31,23 +31,26 @@ pub(crate) struct Secrets {
     pub ignore: String,
 }
 
-pub(crate) fn find(config: &Config, host_env: &HostEnv) -> Secrets {
-    let mut secrets = Secrets::default();
+/// Lists the project's files, with the nearest first. It lists none if the config knows no secrets.
+pub(crate) fn entries(config: &Config) -> Vec<PathBuf> {
     if !config.labels.iter().any(|label| label.name == SECRETS) {
-        return secrets;
+        return Vec::new();
     }
-    let globs = |names: &[&str]| {
-        let labels = config.labels.iter().filter(|label| names.contains(&label.name.as_str()));
-        label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
-    };
-    let labelled = globs(&[SECRETS, LINKED_ENV]);
     // Git in a subfolder adds from the whole repository.
     let above = config
         .roots
         .iter()
         .find(|root| config.workspace.starts_with(root) && root.join(".git").exists());
-    let mut found =
-        entries_within(above.unwrap_or(&config.workspace).clone(), MAX_DEPTH, MAX_ENTRIES);
+    entries_within(above.unwrap_or(&config.workspace).clone(), MAX_DEPTH, MAX_ENTRIES)
+}
+
+pub(crate) fn find(config: &Config, host_env: &HostEnv, mut found: Vec<PathBuf>) -> Secrets {
+    let mut secrets = Secrets::default();
+    let globs = |names: &[&str]| {
+        let labels = config.labels.iter().filter(|label| names.contains(&label.name.as_str()));
+        label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
+    };
+    let labelled = globs(&[SECRETS, LINKED_ENV]);
     found.retain(|path| labelled.is_match(path));
     if found.is_empty() {
         return secrets;

@@ -220,6 +220,9 @@ impl Comparison<'_> {
             below.as_os_str().is_empty()
                 || below.iter().any(|name| name.as_encoded_bytes().starts_with(b"."))
         };
+        // An index would call cargo's output just `debug` in a work tree that is its `target`.
+        let is_above_output = |tree: &PathBuf| self.places.is_unreviewed(&tree.join("debug"));
+        let tree = tree.filter(|tree| !is_above_output(tree));
         tree.filter(|tree| !is_hidden(tree)).map(|tree| self.pinned.push(tree)).is_some()
     }
 }

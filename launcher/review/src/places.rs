@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use bulkhead_config::Config;
 use bulkhead_preset::plumbing::Repository;
+use bulkhead_substitutes::unreviewed::leads_in;
 
 pub(crate) struct Places {
     roots: Vec<PathBuf>,
@@ -31,6 +32,14 @@ impl Places {
         self.roots.iter().any(|root| path.starts_with(root))
     }
 
+    /// Whether it may lie among packages or cargo's output, where git's files may be unreviewed in this run or a later one.
+    pub fn is_unreviewed(&self, path: &Path) -> bool {
+        // The project itself may lie in a folder of such a name.
+        let below = self.roots.iter().filter_map(|root| path.strip_prefix(root).ok());
+        let longest = below.max_by_key(|it| it.as_os_str().len()).unwrap_or(path);
+        leads_in(longest.as_os_str().as_encoded_bytes())
+    }
+
     pub fn is_a_root(&self, path: &Path) -> bool {
         self.roots.iter().any(|root| root == path)
     }
@@ -47,8 +56,8 @@ impl Places {
         Some(GitFile { path, folder, names: names.collect() })
     }
 
-    /// Resolves a path from `base`, if it stays in the project and leads through no link. It may go up only at its start,
-    /// where no link can be put in its way, and no higher than `ceiling`.
+    /// Resolves a path from `base`, if it stays in the project's reviewed folders and leads through no link. It may go up
+    /// only at its start, where no link can be put in its way, and no higher than `ceiling`.
     pub fn resolve(&self, base: &Path, text: &str, ceiling: &Path) -> Option<PathBuf> {
         let mut path = base.to_path_buf();
         let mut has_descended = false;
@@ -69,8 +78,8 @@ impl Places {
         }
         let is_plain =
             !text.is_empty() && !text.starts_with(['~', '%']) && !text.contains(char::is_control);
-        (is_plain && self.contains(&path) && !path.ancestors().any(Path::is_symlink))
-            .then_some(path)
+        let is_reviewed = self.contains(&path) && !self.is_unreviewed(&path);
+        (is_plain && is_reviewed && !path.ancestors().any(Path::is_symlink)).then_some(path)
     }
 }
 

@@ -226,7 +226,14 @@ impl Plan<'_> {
             substitutes: self.context.substitutes().zip(self.context.run.as_ref()).map(
                 |(store, run)| {
                     let store = bytes(self.context.place_of(store.folder(), services::SUBSTITUTES));
-                    files_setup::Substitutes { store, run: run.record.name.clone() }
+                    let unreviewed =
+                        self.context.preset.and_then(|it| it.unreviewed.as_ref()).map(|it| {
+                            files_setup::Unreviewed {
+                                git_folder: it.git_folder.as_ref().map(bytes),
+                                cargo_targets: it.cargo_targets.iter().map(bytes).collect(),
+                            }
+                        });
+                    files_setup::Substitutes { store, run: run.record.name.clone(), unreviewed }
                 },
             ),
             interpreters: if self.context.host.is_portable() {
