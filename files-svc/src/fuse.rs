@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::Notices;
@@ -50,7 +50,7 @@ macro_rules! answer {
 /// On `ESTALE` the kernel walks the path again, and that walk waits for the folder's mount.
 macro_rules! send_back_to_the_mount {
     ($server:ident, $request:ident, $node:ident, $reply:ident) => {
-        if $server.view.ahead.sends_back($request.pid(), $node.0) {
+        if $server.view.sends_back($request.pid(), $node.0) {
             return $reply.error(Errno::ESTALE);
         }
     };
@@ -223,20 +223,28 @@ impl Filesystem for Server {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _guard = self.readers.begin();
-        send_back_to_the_mount!(self, request, parent, reply);
-        let result = match self.callers.identify(request.pid()) {
+        let known = self.view.candidate_node(parent.0, name);
+        let requester = self.callers.identify(request.pid());
+        let result = match &requester {
             Requester::Events => self.view.pretend_look_up(parent.0, name),
             Requester::Builder => self.view.look_up(None, parent.0, name),
-            Requester::Workload(thread) => match self.view.look_up(Some(&thread), parent.0, name) {
-                Ok(found) if self.view.ahead.has_name(name) => {
-                    let node = found.attr.ino.0;
-                    return self.view.decide_ahead(request.pid(), node, Box::new(|| send_entry(reply, Ok(found))));
-                }
-                other => other.inspect_err(|failure| self.explain(&thread, failure)),
-            },
+            Requester::Workload(thread) => (self.view.look_up(Some(thread), parent.0, name))
+                .inspect_err(|failure| self.explain(thread, failure)),
             Requester::Unknown => Err(rustix::io::Errno::ACCESS.into()),
         };
-        send_entry(reply, result);
+        let known = known.filter(|node| !self.view.ahead.note_lookup(*node, result.is_err()));
+        match (result, requester) {
+            // A `stat` must come here too, to be sent back. The kernel would not repeat a lookup for a new name.
+            (Ok(found), _) if self.view.is_entered(request.pid(), parent.0) => {
+                send_entry(reply, Ok(Attributes { attr_time: Duration::ZERO, ..found }))
+            }
+            (Ok(found), Requester::Workload(_)) if self.view.ahead.has_name(name) => {
+                let node = found.attr.ino.0;
+                let reply = Box::new(|| send_entry(reply, Ok(found)));
+                self.view.decide_ahead(request.pid(), node, known == Some(node), reply)
+            }
+            (result, _) => send_entry(reply, result),
+        }
     }
 
     /// Several may come in one request, so this takes no `RequestGuard`. It never blocks.
@@ -260,6 +268,7 @@ impl Filesystem for Server {
         _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
     ) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, node, reply);
         let changes = Changes { mode, uid, gid, size, accessed, modified, handle: handle.map(|open| open.0) };
         let change = |thread: &Thread| self.view.change(thread, node.0, &changes);
         send_attributes(reply, self.serve_or_pretend(request, change, || self.view.pretend_change(node.0)));
@@ -292,28 +301,33 @@ impl Filesystem for Server {
         reply: ReplyEntry,
     ) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         let make = |thread: &Thread| self.view.make_special(thread, (parent.0, name), mode);
         send_entry(reply, self.serve_once_or_pretend(request, make, || self.view.pretend_create(parent.0, name)));
     }
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         let make = |thread: &Thread| self.view.make_folder(thread, (parent.0, name), mode);
         send_entry(reply, self.serve_once_or_pretend(request, make, || self.view.pretend_create(parent.0, name)));
     }
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         send_entry(reply, self.serve_once(request, |thread| self.view.make_symlink(thread, (parent.0, name), target)));
     }
 
     fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         send_entry(reply, self.serve_once(request, |thread| self.view.link(thread, node.0, (parent.0, name))));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         let remove = |thread: &Thread| self.view.remove(thread, (parent.0, name), false);
         let result = self.serve_once_or_pretend(request, remove, || self.view.pretend_remove(parent.0, name));
         answer!(reply, result, |()| reply.ok());
@@ -321,6 +335,7 @@ impl Filesystem for Server {
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         let remove = |thread: &Thread| self.view.remove(thread, (parent.0, name), true);
         let result = self.serve_once_or_pretend(request, remove, || self.view.pretend_remove(parent.0, name));
         answer!(reply, result, |()| reply.ok());
@@ -331,6 +346,7 @@ impl Filesystem for Server {
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
         // On this error the kernel drops both names. Otherwise the old one would lead to the file for a while.
         if connection::is_repeated(request.request_id()) && self.view.is_absent(parent.0, name) {
@@ -343,6 +359,7 @@ impl Filesystem for Server {
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, node, reply);
         // `Call::Touch` gives the kernel the new time, after which it would not drop the old pages by itself.
         let keep_cache = flags.0 & libc::O_ACCMODE != libc::O_RDONLY;
         let pretend = || self.view.pretend().map(|()| Opened { handle: PRETENDED_HANDLE, keep_cache, needs_flush: false });
@@ -360,6 +377,7 @@ impl Filesystem for Server {
         _: Owner, reply: ReplyCreate,
     ) {
         let _guard = self.readers.begin();
+        send_back_to_the_mount!(self, request, parent, reply);
         let result = self.serve_once(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
         send_created(reply, result);
     }

@@ -1,8 +1,6 @@
 """A clean debug build of a generated workspace, whose `target` is in the governed project."""
 
-import itertools
-import json
-import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,10 +9,10 @@ from pathlib import Path
 import programs
 from measure import Pair, Sample
 from test_box import TestBox, Worker
+from trees import PAUSE_SECONDS
 
 LIBRARIES = 4
 MODULES = 6
-MAY_START = 'permit (principal, action == Box::Action::"shell:spawn", resource);\n'
 # Derives and generic collections give the compiler the work that everyday code does.
 MODULE = """
 use std::collections::BTreeMap;
@@ -57,37 +55,27 @@ def write_workspace(project: Path) -> None:
     write_crate(
         project, "total", f"[workspace]\n[dependencies]\n{needs}", {"main.rs": main}
     )
-    (project / "target").mkdir()
 
 
 @contextmanager
 def clean_build(test_box: TestBox) -> Iterator[Pair]:
-    toolchain = programs.rust_folder()
-    # A toolchain from the distribution lies in a system folder, which needs no grant.
-    grants = [] if toolchain == Path("/usr") else [str(toolchain)]
-    path = shlex.quote(f"{toolchain}/bin:{test_box.environment['PATH']}")
+    test_box.is_default = True
+    test_box.add_to_path(programs.rust_folder() / "bin")
     write_workspace(test_box.project)
-    test_box.add_rules(MAY_START)
-    numbers = itertools.count()
 
     def build(worker: Worker, project: Path) -> Sample:
-        target = f"target/{next(numbers)}"
-        settings = f"PATH={path} CARGO_HOME=$PWD/target/home"
-        built = worker.run(
-            f"{settings} cargo build --quiet --offline --target-dir {target}"
-        )
+        built = worker.run("cargo build --quiet --offline")
         if built.status != 0:
             return built
-        printed = test_box.must_run([str(project / target / "debug/total")])
+        printed = test_box.must_run([str(project / "target/debug/total")])
+        shutil.rmtree(project / "target")
         return replace(built, output=built.output + printed)
 
-    with test_box.workers(f"filesystem.read = {json.dumps(grants)}\n") as (
-        boxed,
-        native,
-    ):
+    with test_box.workers() as (boxed, native):
         yield Pair(
             lambda: build(boxed, test_box.project),
             lambda: build(native, test_box.native_project),
             expected=[str(TOTAL)],
             warm_up_runs=1,
+            pause=PAUSE_SECONDS,
         )

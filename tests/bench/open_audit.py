@@ -61,7 +61,10 @@ class OpenAudit:
         with (
             deadline("bulkhead log"),
             subprocess.Popen(
-                command, env=self.test_box.environment, stdout=subprocess.PIPE
+                command,
+                cwd=self.test_box.project,
+                env=self.test_box.environment,
+                stdout=subprocess.PIPE,
             ) as log,
         ):
             assert log.stdout is not None

@@ -49,6 +49,23 @@ def mitmdump() -> str:
     return from_target("mitmproxy", "peers/mitmproxy/bin/mitmdump")
 
 
+def node_folder() -> Path:
+    """The folder that has both node and npm."""
+    return Path(from_target("node", "agents/bin/node")).resolve().parent
+
+
+def packages() -> Path:
+    return Path(from_target("the packages", "peers/packages/installed")).parent
+
+
+def pnpm() -> Path:
+    return Path(from_target("pnpm", "peers/node_modules/pnpm/package.json")).parent
+
+
+def uv() -> str:
+    return from_target("uv", "agents/python/bin/uv")
+
+
 def rust_folder() -> Path:
     """The toolchain itself. The programs that rustup puts on PATH only lead to it."""
     rustc = shutil.which("rustc")

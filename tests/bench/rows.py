@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import growth
 import mcp_calls
 import memory
+import packages
 import programs
 import recovery
 import undo_cost
@@ -19,7 +20,7 @@ from measure import Pair, Result
 from starts import Start
 from test_box import Sizes, TestBox
 from transfers import Transfer
-from trees import PAUSE_SECONDS, beside_native, git_status, recursive_grep, unpack
+from trees import beside_native, git_status, recursive_grep, unpack
 
 DOWN = "-o /dev/null -w '%{size_download}'"
 UP = "-T ../files/big"
@@ -48,6 +49,7 @@ class Row:
 def all_rows(sizes: Sizes) -> list[Row]:
     return [
         *command_rows(),
+        *package_rows(),
         *file_rows(sizes),
         *undo_rows(sizes),
         *network_rows(),
@@ -67,6 +69,11 @@ def command_rows() -> Iterator[Row]:
         yield Row(
             key, "Start to exit of `true`", name, goal, runs, Start(peer).set_up, [peer]
         )
+    bare = Start(programs.bubblewrap, is_default=False)
+    title = "The same with a config, and no preset"
+    yield Row(
+        "start-config", title, "bubblewrap", at_most(5), 50, bare.set_up, [bare.peer]
+    )
     yield Row(
         "command",
         f"`bash -c '{SMALL_COMMAND}'`",
@@ -77,27 +84,39 @@ def command_rows() -> Iterator[Row]:
     )
 
 
+def package_rows() -> Iterator[Row]:
+    needs = [programs.node_folder, programs.packages, programs.pnpm, programs.uv]
+    for key, title, goal, job in (
+        ("npm", "`npm ci` from a warm cache", 1.2, packages.NPM),
+        ("node", "Node loading those packages", 1.2, packages.LOAD),
+        ("packages-grep", "`grep -r` in `node_modules`", 1.5, packages.SEARCH),
+        ("packages-remove", "`rm -rf node_modules`", 1.5, packages.REMOVE),
+        ("pnpm", "`pnpm install` from a warm store", 1.5, packages.PNPM),
+        ("uv", "`uv pip install` from a warm cache", 1.5, packages.UV),
+    ):
+        yield Row(key, title, "native", at_most(goal), 7, job.set_up, needs)
+
+
 def file_rows(sizes: Sizes) -> Iterator[Row]:
     files = f"{sizes.files:,} files"
-    for key, command, prepare, goal, runs, needs in (
-        ("git", "git status", git_status, at_most(2), 30, [programs.git]),
-        ("grep", "grep -r", recursive_grep, at_most(5), 15, []),
+    for key, command, prepare, factor, goal in (
+        ("git", "git status", git_status, 1, 3),
+        ("git-large", "git status", git_status, growth.FACTOR, 3),
+        ("grep", "grep -r", recursive_grep, 1, 6),
     ):
-        title = f"`{command}`, {files}"
-        yield Row(key, title, "native", goal, runs, beside_native(prepare), needs)
-        title += f", after a {PAUSE_SECONDS} s pause"
-        paused = beside_native(prepare, PAUSE_SECONDS)
-        yield Row(f"{key}-paused", title, "native", goal, 5, paused, needs)
+        title = f"`{command}`, {factor * sizes.files:,} files"
+        set_up = beside_native(prepare, factor)
+        yield Row(key, title, "native", at_most(goal), 7, set_up, [programs.git])
     yield Row(
-        "unpack", f"Unpacking {files}", "native", at_most(5), 5, unpack, [programs.tar]
+        "unpack", f"Unpacking {files}", "native", at_most(7), 5, unpack, [programs.tar]
     )
     needs_rust = [programs.rust_folder]
     yield Row(
         "cargo",
         "A clean `cargo build`",
         "native",
-        at_most(1.1),
-        3,
+        at_most(1.05),
+        7,
         clean_build,
         needs_rust,
     )

@@ -48,7 +48,7 @@ class Worker:
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text("KEY=secret\n")
         refusal = self.run(f"cat {name}").output
-        if f"[policy: {rule}]" not in refusal or "KEY=" in refusal:
+        if f"[policy: {rule}]" not in refusal or "KEY=secret" in refusal:
             raise BenchError(
                 f"the measured box does not enforce its policy:\n{refusal}"
             )
@@ -65,6 +65,8 @@ class TestBox:
         self.box_folder = home / "state"
         self.native_project = home / "native"
         self.environment = {"HOME": str(home), "PATH": "/usr/bin:/bin"}
+        # Such a box has no config, and so the default policy.
+        self.is_default = False
         for folder in (self.project, self.native_project):
             folder.mkdir(parents=True)
         for name in ("policy.dw", "worker.sh"):
@@ -73,6 +75,10 @@ class TestBox:
     def another(self, name: str) -> "TestBox":
         """Makes a second box in a subfolder, for a row that compares two boxes."""
         return TestBox(self.bulkhead, self.home / name, self.sizes)
+
+    def add_to_path(self, folder: Path) -> None:
+        """The default box has the folders on the user's PATH."""
+        self.environment["PATH"] = f"{folder}:{self.environment['PATH']}"
 
     def add_rules(self, rules: str) -> None:
         with (self.home / "policy.dw").open("a") as policy:
@@ -86,13 +92,8 @@ class TestBox:
 
     def verb(self, verb: str, *arguments: str) -> list[str]:
         """Returns the command line of `bulkhead VERB` with this box's config."""
-        return [
-            str(self.bulkhead),
-            verb,
-            "--config",
-            str(self.home / "box.toml"),
-            *arguments,
-        ]
+        config = [] if self.is_default else ["--config", str(self.home / "box.toml")]
+        return [str(self.bulkhead), verb, *config, *arguments]
 
     def run(self, command: Sequence[str], folder: Path | None = None) -> Sample:
         return timed(command, folder or self.home, self.environment)
@@ -115,11 +116,15 @@ class TestBox:
         """Runs a box whose agent is a worker, and checks afterwards that it enforced
         its policy. `more` is added to the config.
         """
-        self.configure(["./worker.sh"], more)
-        with self.piped_process(self.verb("run"), self.home) as process:
+        if self.is_default:
+            command, rule = self.verb("run", str(self.home / "worker.sh")), "secrets"
+        else:
+            self.configure(["./worker.sh"], more)
+            command, rule = self.verb("run"), "no_env"
+        with self.piped_process(command, self.project) as process:
             boxed = Worker(process)
             yield boxed
-            boxed.check_refusal(self.project, "late/.env", "no_env")
+            boxed.check_refusal(self.project, "late/.env", rule)
 
     @contextmanager
     def workers(self, more: str = "") -> Iterator[tuple[Worker, Worker]]:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import programs
-from measure import WARM_UP_RUNS, BenchError, Pair, Sample
+from measure import BenchError, Pair, Sample
 from open_audit import OpenAudit
 from test_box import TestBox, Worker
 
 FILES_PER_FOLDER = 50
 # Git rereads a file that is as new as its index, so the tree is dated well before.
 LONG_AGO = 1_600_000_000
-# The kernel keeps a lookup for 1 s, so after this none is left.
+# An agent pauses between commands. This outlasts every cache that only time ends.
 PAUSE_SECONDS = 1.5
 
 
@@ -88,11 +88,12 @@ def recursive_grep(test_box: TestBox, files: int) -> Job:
 
 
 def beside_native(
-    prepare: Prepare, pause: float = 0
+    prepare: Prepare, factor: int = 1
 ) -> Callable[[TestBox], AbstractContextManager[Pair]]:
     @contextmanager
     def set_up(test_box: TestBox) -> Iterator[Pair]:
-        job = prepare(test_box, test_box.sizes.files)
+        test_box.is_default = True
+        job = prepare(test_box, factor * test_box.sizes.files)
         with (
             test_box.workers() as (boxed, native),
             job.audited(test_box, boxed) as ours,
@@ -101,8 +102,8 @@ def beside_native(
                 ours,
                 lambda: native.run(job.command),
                 job.expected,
-                warm_up_runs=1 if pause else WARM_UP_RUNS,
-                pause=pause,
+                warm_up_runs=1,
+                pause=PAUSE_SECONDS,
             )
 
     return set_up
@@ -123,6 +124,7 @@ def contents(folder: Path) -> dict[Path, tuple[bytes, int, float]]:
 
 @contextmanager
 def unpack(test_box: TestBox) -> Iterator[Pair]:
+    test_box.is_default = True
     source = test_box.home / "source"
     write_tree(source, test_box.sizes.files)
     test_box.must_run(
@@ -147,4 +149,5 @@ def unpack(test_box: TestBox) -> Iterator[Pair]:
             lambda: into_a_new_folder(native, test_box.native_project),
             expected=[],
             warm_up_runs=1,
+            pause=PAUSE_SECONDS,
         )

@@ -1,18 +1,18 @@
 //! What this service knows of the folders that are decided ahead, and of those that are about to be.
 //!
-//! A program must never see such a folder change its device and inode number, or `rm -r` and its like give up. So its
-//! first use waits for the mount. That first lookup cannot itself wait, since the kernel holds the name meanwhile and the
-//! supervisor needs it. So the lookup is answered, the thread's next call on the folder is sent back, and the lookup with
-//! which the kernel then starts again waits.
+//! A program must not see such a folder change its device and inode number, or `rm -r` and its like give up. So a lookup
+//! of the folder waits for the mount. The kernel's very first one cannot, since it holds the name meanwhile and the
+//! supervisor needs it. That lookup is answered, and the call that it belongs to is sent back when it arrives. The kernel
+//! then walks the path again, and that lookup waits.
 
 pub(crate) mod survey;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::proto::ahead_request::Body;
@@ -63,8 +63,10 @@ struct State {
     /// The folders that are being decided, with the lookups that wait for them.
     running: HashMap<PathBuf, Vec<Reply>>,
     settled: HashMap<PathBuf, Settled>,
-    /// By a thread's id, the folder that it has looked up while that was being decided.
-    entering: HashMap<u32, Entering>,
+    /// The nodes of the candidates whose last lookup has failed.
+    failed: HashSet<u64>,
+    /// By a thread's id, the folder that it has entered without waiting, until its call has been sent back.
+    entering: HashMap<u32, Arc<Path>>,
 }
 
 enum Settled {
@@ -72,11 +74,6 @@ enum Settled {
     ForGood(Identity),
     RetriedAt(Instant),
     HeldUntil(Instant),
-}
-
-struct Entering {
-    node: u64,
-    was_sent_back: bool,
 }
 
 /// The name in one of init's questions, and whether that folder is to be moved and not removed.
@@ -144,6 +141,21 @@ impl Ahead {
             }
     }
 
+    /// Whether every walk through a folder must come to the view, so that the first to need its mount is seen.
+    pub fn is_uncached(&self, path: &Path, identity: Identity) -> bool {
+        self.is_open(path, identity) || self.is_candidate(path) && self.is_held(path)
+    }
+
+    /// Notes how the lookup of a node has ended, and returns whether the one before it had failed. The kernel has then
+    /// dropped the name, though it may still have the node.
+    pub fn note_lookup(&self, node: u64, has_failed: bool) -> bool {
+        let failed = &mut lock(&self.state).failed;
+        if failed.len() >= MAX_REMEMBERED {
+            failed.clear();
+        }
+        if has_failed { !failed.insert(node) } else { failed.remove(&node) }
+    }
+
     /// Returns whether the caller is to decide the folder, and then to call [`Self::finish`].
     pub fn begin(&self, path: &Path) -> bool {
         let running = &mut lock(&self.state).running;
@@ -155,31 +167,30 @@ impl Ahead {
         lock(&self.state).running.contains_key(path)
     }
 
-    /// Answers a thread's lookup of a folder that was open: at once if it is the thread's first, and else when the
-    /// folder is settled.
-    pub fn answer(&self, thread: u32, path: &Path, node: u64, reply: Reply) {
+    /// Sends the reply once the folder is no longer being decided.
+    pub fn after_decision(&self, path: &Path, reply: Reply) {
         let mut state = lock(&self.state);
-        if state.entering.remove(&thread).is_none_or(|earlier| earlier.node != node) {
-            if state.entering.len() >= MAX_REMEMBERED {
-                state.entering.clear();
-            }
-            state.entering.insert(thread, Entering { node, was_sent_back: false });
-        } else if let Some(waiting) = state.running.get_mut(path) {
+        if let Some(waiting) = state.running.get_mut(path) {
             return waiting.push(reply);
         }
         drop(state);
         reply();
     }
 
-    /// The thread has looked up a folder that is settled, and so reaches its mount if there is one.
-    pub fn note_passed(&self, thread: u32, node: u64) {
-        lock(&self.state).entering.retain(|id, it| *id != thread || it.node != node);
+    pub fn enter(&self, thread: u32, path: Arc<Path>) {
+        let entering = &mut lock(&self.state).entering;
+        if entering.len() >= MAX_REMEMBERED {
+            entering.clear();
+        }
+        entering.insert(thread, path);
     }
 
-    pub fn sends_back(&self, thread: u32, node: u64) -> bool {
-        let mut state = lock(&self.state);
-        let entering = state.entering.get_mut(&thread).filter(|it| it.node == node);
-        entering.is_some_and(|it| !std::mem::replace(&mut it.was_sent_back, true))
+    pub fn entered_by(&self, thread: u32) -> Option<Arc<Path>> {
+        lock(&self.state).entering.get(&thread).cloned()
+    }
+
+    pub fn leave(&self, thread: u32) {
+        lock(&self.state).entering.remove(&thread);
     }
 
     /// Without `for_good`, the folder is tried again later.
@@ -201,6 +212,13 @@ impl Ahead {
 
     pub fn is_held(&self, path: &Path) -> bool {
         matches!(lock(&self.state).settled.get(path), Some(Settled::HeldUntil(time)) if Instant::now() < *time)
+    }
+
+    /// The removal that it was held for has come, and may well fail.
+    pub fn end_hold(&self, path: &Path) {
+        if self.is_held(path) {
+            self.forget(path);
+        }
     }
 
     /// Something else has the path now, though perhaps with the same inode number.

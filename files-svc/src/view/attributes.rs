@@ -125,8 +125,7 @@ impl View {
         if attributes.attr.ino.0 != id {
             attributes.attr_time = Duration::ZERO;
         }
-        // Every walk through it must come here until its mount has been made or refused.
-        if self.ahead.is_open(path, Identity::of(metadata)) {
+        if self.ahead.is_uncached(path, Identity::of(metadata)) {
             attributes.attr_time = Duration::ZERO;
             attributes.name_time = Duration::ZERO;
         }

@@ -115,6 +115,9 @@ impl View {
     ) -> Result<()> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
+        if is_folder {
+            self.ahead.end_hold(&path);
+        }
         let found = self.locate(&path)?;
         let Located { path: real, pinned, .. } = &found;
         let is_newly_created = self.is_newly_created(thread, &path, pinned);

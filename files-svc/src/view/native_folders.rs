@@ -28,17 +28,46 @@ const LIST_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_SURVEYS: usize = 3;
 
 impl View {
+    /// The node that the kernel has for a name, if a folder of that name may be decided ahead.
+    pub fn candidate_node(&self, parent: u64, name: &OsStr) -> Option<u64> {
+        let path = self.ahead.has_name(name).then(|| self.path_in(parent, name).ok())??;
+        lock(&self.nodes).at(&path).map(|(id, _)| id)
+    }
+
     /// Sends the reply to a thread's lookup of this node, once the thread may go on.
-    pub fn decide_ahead(self: &Arc<Self>, thread: u32, node: u64, reply: Reply) {
-        let known = lock(&self.nodes).get(node).map(|it| (Arc::clone(&it.path), it.identity));
-        if let Some((path, identity)) = known
-            && self.ahead.is_open(&path, identity)
-            && (self.ahead.is_running(&path) || self.start_deciding(&path, identity))
-        {
-            return self.ahead.answer(thread, &path, node, reply);
+    pub fn decide_ahead(self: &Arc<Self>, thread: u32, node: u64, was_known: bool, reply: Reply) {
+        let found = lock(&self.nodes).get(node).map(|it| (Arc::clone(&it.path), it.identity));
+        let Some((path, identity)) = found else { return reply() };
+        // A rename has two paths, and both must stay in the view.
+        let has_entered = self.ahead.entered_by(thread).is_some_and(|folder| folder == path);
+        if !self.ahead.is_open(&path, identity) {
+            if has_entered {
+                self.ahead.leave(thread);
+            }
+        } else if !has_entered && (self.ahead.is_running(&path) || self.prove(&path)) {
+            if was_known {
+                self.start_deciding(&path, identity);
+                return self.ahead.after_decision(&path, reply);
+            }
+            self.ahead.enter(thread, path);
         }
-        self.ahead.note_passed(thread, node);
         reply();
+    }
+
+    /// Whether the node is in a folder that the thread has entered without waiting for its mount.
+    pub fn is_entered(&self, thread: u32, node: u64) -> bool {
+        self.ahead
+            .entered_by(thread)
+            .is_some_and(|folder| self.last_path(node).0.starts_with(folder))
+    }
+
+    /// Whether the thread's call on this node must start again, so that it reaches the mount. That is so only once.
+    pub fn sends_back(&self, thread: u32, node: u64) -> bool {
+        let is_entered = self.is_entered(thread, node);
+        if is_entered {
+            self.ahead.leave(thread);
+        }
+        is_entered
     }
 
     /// Answers init's question. The error is the one that the program's own call must get.
@@ -121,26 +150,28 @@ impl View {
             .is_none_or(|it| !it.is_empty())
     }
 
-    /// Returns whether the folder is being decided.
-    fn start_deciding(self: &Arc<Self>, path: &Arc<Path>, identity: Identity) -> bool {
-        if !self.ahead.ask_decider(Body::Prove(text::bytes(&**path))) {
+    /// A folder that fails is settled.
+    fn prove(&self, path: &Path) -> bool {
+        let is_proved = self.ahead.ask_decider(Body::Prove(text::bytes(path)));
+        if !is_proved && self.ahead.begin(path) {
             self.ahead.finish(path, None);
-            return false;
         }
-        if self.ahead.begin(path) {
-            let (view, folder) = (Arc::clone(self), Arc::clone(path));
-            let decide = move || {
-                let turn = view.ahead.take_turn();
-                let is_final = view.survey_and_mount(&turn, &folder, identity);
-                view.ahead.finish(&folder, is_final.then_some(identity));
-                view.keep_the_list();
-            };
-            if std::thread::Builder::new().name("ahead".into()).spawn(decide).is_err() {
-                self.ahead.finish(path, None);
-            }
-            return true;
+        is_proved
+    }
+
+    fn start_deciding(self: &Arc<Self>, path: &Arc<Path>, identity: Identity) {
+        let (view, folder) = (Arc::clone(self), Arc::clone(path));
+        let decide = move || {
+            let turn = view.ahead.take_turn();
+            let is_final = view.survey_and_mount(&turn, &folder, identity);
+            view.ahead.finish(&folder, is_final.then_some(identity));
+            view.keep_the_list();
+        };
+        if self.ahead.begin(path)
+            && std::thread::Builder::new().name("ahead".into()).spawn(decide).is_err()
+        {
+            self.ahead.finish(path, None);
         }
-        self.ahead.is_running(path)
     }
 
     /// Returns whether the outcome is final.

@@ -3,6 +3,8 @@
 mod account;
 #[cfg(feature = "agents")]
 mod agents;
+#[cfg(target_os = "linux")]
+mod ahead;
 mod allow;
 mod asking;
 #[cfg(all(feature = "agents", target_os = "linux"))]
