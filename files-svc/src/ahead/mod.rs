@@ -238,6 +238,13 @@ impl Ahead {
         )
     }
 
+    /// Whether a folder at or below the path is listed, or is being decided.
+    pub fn may_have_a_mount(&self, path: &Path) -> bool {
+        let state = lock(&self.state);
+        let listed = state.listed.iter().flatten().map(|folder| text::path(&folder.path));
+        listed.chain(state.running.keys().map(PathBuf::as_path)).any(|it| it.starts_with(path))
+    }
+
     /// Treats a folder as listed until the next answer.
     pub fn reserve(&self, _: &Turn<'_>, folder: AheadFolder) {
         if let Some(listed) = &mut lock(&self.state).listed {

@@ -51,7 +51,11 @@ impl View {
         if let Some(scene) = scene.as_ref().ok().filter(|it| is_at(&it.target, parent, name)) {
             // A folder's own node can come back with a `mkdir`, and not with a rename.
             let is_moved_folder = scene.is_folder && scene.source.is_some();
-            let stays = |id: &u64| self.is_in_use(*id) || is_moved_folder && self.is_current(*id);
+            // The kernel would detach a mount with the name above it.
+            let has_a_mount = path.as_ref().is_ok_and(|path| self.ahead.may_have_a_mount(path));
+            let stays = |id: &u64| {
+                has_a_mount || self.is_in_use(*id) || is_moved_folder && self.is_current(*id)
+            };
             return self.show_node(known.filter(stays).ok_or(Errno::NOENT)?);
         }
         // Any other answer would make the kernel drop a name that the box may be using.

@@ -133,9 +133,10 @@ fn the_box_removes_renames_and_remakes_such_a_folder() {
     assert_eq!(agent.ask(&rename("node_modules", "old")), "[0]");
     assert_native(&mut agent, "old", false);
     assert_eq!(agent.ask(&format!("mkdir app && {}", rename("old", "app/node_modules"))), "[0]");
-    assert_native(&mut agent, "app/node_modules", true);
+    // The kernel keeps the lookup that it made under the old name.
+    eventually("it is mounted again", || agent.ask(&is_native("app/node_modules")) == "[0]");
     assert_eq!(agent.ask(&rename("app", "web")), "[0]");
-    assert_native(&mut agent, "web/node_modules", true);
+    eventually("it is mounted again", || agent.ask(&is_native("web/node_modules")) == "[0]");
     assert_eq!(test_box.read("project/web/node_modules/tides/index.js"), "high\n");
 
     // A program that runs from it, as `npx rimraf` does, does not stand in the way.
