@@ -120,6 +120,34 @@ impl Enforcer {
             .unwrap_or(Errno::ACCESS.into())
     }
 
+    /// Permits a file's lookup if a lease would permit it to every caller, and returns the term for which that holds.
+    /// `None` means that nothing has been decided.
+    #[cfg(target_os = "linux")]
+    pub fn admit_lookup_for_all(&self, caller: &str, path: &Path, diverts: bool) -> Option<u64> {
+        let operation = FileOperation::ReadMetadata;
+        let mut governed = Vec::new();
+        let mut has_the_path = false;
+        for other in self.static_acl.callers_with(path) {
+            has_the_path |= other == caller;
+            match self.static_acl.check(other, path, operation) {
+                AclResult::Granted => {}
+                AclResult::Governed => governed.push(other),
+                AclResult::Refused(_) | AclResult::Outside(_) => return None,
+            }
+        }
+        let input = FileInput {
+            path: text::as_text(path),
+            operation: operation.into(),
+            diverts,
+            ..FileInput::default()
+        };
+        let ask =
+            Ask { caller: caller.into(), input: Some(ask::Input::File(input)), ..Ask::default() };
+        let leases = self.leases.as_ref().filter(|_| has_the_path && !governed.is_empty())?;
+        let lease = leases.for_all(&self.bus, &ask, &governed)?;
+        (!governed.contains(&caller) || lease.admits(&ask)).then(|| lease.term())
+    }
+
     /// Returns the paths that each caller who could watch their folders may list and look up. It asks for leases and uses
     /// none, so nothing is logged. A path gets no lease if a history rule or a person would have to be asked.
     #[cfg(target_os = "linux")]

@@ -23,7 +23,7 @@ use crate::lock_queue::{LockQueue, LockRequest};
 use crate::lock_table::{Lock, LockKind, Range};
 use crate::reader_pool::ReaderPool;
 use crate::view::{
-    Attributes, Changes, Opened, PRETENDED_HANDLE, View, check_namespace, file_type,
+    Attributes, Changes, ListingCache, Opened, PRETENDED_HANDLE, View, check_namespace, file_type,
 };
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -116,6 +116,18 @@ impl Server {
     fn follow_up(&self) {
         for (process, sentence) in self.view.follow_up() {
             self.notices.tell(notice::Subject::Process(process), &sentence);
+        }
+    }
+
+    /// Most requests for attributes need no decision, and so their caller is not looked for.
+    fn decide_kept_name(&self, request: &Request, node: INodeNo) -> Result<()> {
+        if !self.view.is_undecided(node.0) {
+            return Ok(());
+        }
+        match self.callers.identify(request.pid()) {
+            Requester::Workload(thread) => self.view.decide_kept_name(&thread, node.0),
+            Requester::Builder | Requester::Events => Ok(()),
+            Requester::Unknown => Err(rustix::io::Errno::STALE.into()),
         }
     }
 
@@ -227,7 +239,7 @@ impl Filesystem for Server {
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let _guard = self.readers.begin();
-        send_attributes(reply, match self.view.attributes(node.0) {
+        send_attributes(reply, match self.decide_kept_name(request, node).and_then(|()| self.view.attributes(node.0)) {
             Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
             other => other,
         });
@@ -394,7 +406,7 @@ impl Filesystem for Server {
 
     fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
         let _guard = self.readers.begin();
-        send_extended(reply, room, self.serve(request, |_| self.view.list_extended(node.0)));
+        send_extended(reply, room, self.serve(request, |thread| self.view.list_extended(thread, node.0)));
     }
 
     fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
@@ -480,7 +492,12 @@ impl Filesystem for Server {
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let _guard = self.readers.begin();
         let result = self.serve(request, |thread| self.view.open_folder(thread, node.0));
-        answer!(reply, result, |handle| reply.opened(FileHandle(handle), FopenFlags::empty()));
+        answer!(reply, result, |(handle, cache)| {
+            let mut flags = FopenFlags::empty();
+            flags.set(FopenFlags::FOPEN_CACHE_DIR, cache != ListingCache::Unused);
+            flags.set(FopenFlags::FOPEN_KEEP_CACHE, cache == ListingCache::Current);
+            reply.opened(FileHandle(handle), flags)
+        });
     }
 
     fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {

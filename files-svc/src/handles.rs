@@ -134,6 +134,11 @@ impl Handles {
         Ok(self.open.get(&number).cloned().ok_or(Errno::STALE)?)
     }
 
+    /// The node of each open file and folder.
+    pub fn nodes(&self) -> Vec<u64> {
+        self.open.values().map(|handle| handle.opening().node).collect()
+    }
+
     pub fn has_a_writer(&self) -> bool {
         self.open.values().any(|handle| handle.writer.is_some())
     }

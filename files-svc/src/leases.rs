@@ -26,8 +26,16 @@ const MAX_FOLDERS: usize = 512;
 #[derive(Default)]
 pub(crate) struct Leases(Mutex<HashMap<Key, Folder>>);
 
-/// The caller, the operation and the folder.
+/// The callers, the operation and the folder.
 type Key = (String, i32, String);
+
+/// What the leases of a folder say of a name in it.
+enum Coverage {
+    Leased(Lease),
+    Refused,
+    /// The folder has no leases yet.
+    Unknown,
+}
 
 struct Folder {
     since: Instant,
@@ -42,7 +50,31 @@ struct Folder {
 impl Leases {
     /// Whether a lease covers the access, so that it needs no verdict. If so, its use will be logged.
     pub fn admit(&self, bus: &Client, ask: &Ask) -> bool {
-        let Some((key, name)) = key_of(ask) else { return false };
+        matches!(self.coverage(bus, ask, &[&ask.caller]), Coverage::Leased(it) if it.admits(ask))
+    }
+
+    /// A lease that covers the access for each of these callers. It has not been used yet.
+    #[cfg(target_os = "linux")]
+    pub fn for_all(&self, bus: &Client, ask: &Ask, callers: &[&str]) -> Option<Lease> {
+        match self.coverage(bus, ask, callers) {
+            Coverage::Leased(lease) => Some(lease),
+            Coverage::Refused => None,
+            Coverage::Unknown => {
+                let (folder, name) = place_of(ask)?;
+                request_leases(bus, ask, callers, folder, &[name.into()])
+                    .pop()
+                    .and_then(|(lease, names)| names.contains(name).then_some(lease))
+            }
+        }
+    }
+
+    fn coverage(&self, bus: &Client, ask: &Ask, callers: &[&str]) -> Coverage {
+        let Some((ask::Input::File(file), (path, name))) = ask.input.as_ref().zip(place_of(ask))
+        else {
+            return Coverage::Refused;
+        };
+        // No caller has a line break in its name.
+        let key = (callers.join("\n"), file.operation, path.to_owned());
         let mut folders = lock(&self.0);
         if folders.len() >= MAX_FOLDERS {
             folders.retain(|_, folder| !folder.is_expired());
@@ -54,27 +86,25 @@ impl Leases {
             Some(folder) => folder,
             None => folders.entry(key.clone()).insert_entry(Folder::new()).into_mut(),
         };
-        if let Some(lease) = folder.lease_of(name) {
-            drop(folders);
-            return lease.admits(ask);
+        if !folder.leases.is_empty() {
+            return folder.coverage(name);
         }
         folder.verdicts += 1;
         let verdicts = folder.verdicts;
         if verdicts != folder.next_attempt {
-            return false;
+            return Coverage::Unknown;
         }
         drop(folders);
 
-        let names = files_in(Path::new(&key.2), MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT));
+        let names = files_in(Path::new(path), MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT));
         let next_attempt = if names.is_some() { 0 } else { 2 * verdicts };
         let leases =
-            names.map(|names| request_leases(bus, ask, &key.2, &names)).unwrap_or_default();
-        let lease = lock(&self.0).get_mut(&key).and_then(|folder| {
+            names.map(|names| request_leases(bus, ask, callers, path, &names)).unwrap_or_default();
+        lock(&self.0).get_mut(&key).map_or(Coverage::Unknown, |folder| {
             folder.next_attempt = next_attempt;
             folder.leases = leases;
-            folder.lease_of(name)
-        });
-        lease.is_some_and(|lease| lease.admits(ask))
+            folder.coverage(name)
+        })
     }
 }
 
@@ -89,13 +119,17 @@ impl Folder {
             .map_or_else(|| self.since.elapsed() > LEASE_TIME, |(lease, _)| lease.has_ended())
     }
 
-    fn lease_of(&self, name: &str) -> Option<Lease> {
-        self.leases.iter().find(|(_, names)| names.contains(name)).map(|(lease, _)| lease.clone())
+    fn coverage(&self, name: &str) -> Coverage {
+        match self.leases.iter().find(|(_, names)| names.contains(name)) {
+            Some((lease, _)) => Coverage::Leased(lease.clone()),
+            None if self.leases.is_empty() => Coverage::Unknown,
+            None => Coverage::Refused,
+        }
     }
 }
 
-/// Returns `None` unless the ask is a plain lookup or read of a file.
-fn key_of(ask: &Ask) -> Option<(Key, &str)> {
+/// The file's folder and name. Returns `None` unless the ask is a plain lookup or read of a file.
+fn place_of(ask: &Ask) -> Option<(&str, &str)> {
     let Some(ask::Input::File(file)) = &ask.input else { return None };
     let reads =
         matches!(file.operation(), FileOperation::ReadContent | FileOperation::ReadMetadata);
@@ -109,9 +143,7 @@ fn key_of(ask: &Ask) -> Option<(Key, &str)> {
     if !reads || !is_plain {
         return None;
     }
-    let (folder, name) = file.path.rsplit_once('/')?;
-    (folder.len() <= MAX_FOLDER_BYTES)
-        .then(|| ((ask.caller.clone(), file.operation, folder.into()), name))
+    file.path.rsplit_once('/').filter(|(folder, _)| folder.len() <= MAX_FOLDER_BYTES)
 }
 
 /// `None` if the folder has more entries than `most`.
@@ -124,27 +156,30 @@ fn files_in(folder: &Path, most: usize) -> Option<Vec<String>> {
     (entries.len() <= most + DOTS).then(|| files.map(name_of).collect())
 }
 
-/// Requests leases for the same operation as `model` on each name.
+/// Requests leases for the same operation as `model` on each name. A name is covered if it is granted to all `callers`.
 fn request_leases(
     bus: &Client,
     model: &Ask,
+    callers: &[&str],
     folder: &str,
     names: &[String],
 ) -> Vec<(Lease, HashSet<String>)> {
     let Some(ask::Input::File(file)) = &model.input else { return Vec::new() };
-    let ask = |name: &String| {
+    let ask = |name: &String, caller: &str| {
         let file = FileInput {
             path: format!("{folder}/{name}"),
             operation: file.operation,
             diverts: file.diverts,
             ..FileInput::default()
         };
-        Ask { caller: model.caller.clone(), input: Some(ask::Input::File(file)), ..Ask::default() }
+        Ask { caller: caller.into(), input: Some(ask::Input::File(file)), ..Ask::default() }
     };
     let lease = |names: &[String]| -> Option<(Lease, HashSet<String>)> {
-        let (lease, granted) = bus.request_leases(names.iter().map(ask).collect())?;
+        let asks = names.iter().flat_map(|name| callers.iter().map(|caller| ask(name, caller)));
+        let (lease, granted) = bus.request_leases(asks.collect())?;
+        let granted = granted.chunks_exact(callers.len()).map(|each| !each.contains(&false));
         let granted = names.iter().zip(granted).filter(|(_, is_granted)| *is_granted);
         Some((lease, granted.map(|(name, _)| name.clone()).collect()))
     };
-    names.chunks(MAX_STEPS).map_while(lease).collect()
+    names.chunks((MAX_STEPS / callers.len().max(1)).max(1)).map_while(lease).collect()
 }

@@ -51,6 +51,7 @@ pub(crate) fn start(
     let session = connection::open(server, device, config, &*view)?;
     events.map(|client| view.keep_replaying(client)).transpose()?;
     view.follow_outside_edits(session.notifier())?;
+    view.keep_checking()?;
     view.keep_saving()?;
     view.keep_reviewing()?;
     let probed = Arc::clone(&view);

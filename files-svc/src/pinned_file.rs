@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom, seek, statat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom, Stat, seek, statat};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
@@ -20,6 +20,8 @@ use crate::failure::Result;
 
 /// The coarsest timestamps in use. Two edits this close together may leave the same stamp.
 const TIMESTAMP_GRAIN: Duration = Duration::from_secs(2);
+/// The same where times have fractions of a second. The kernel's clock for them ticks at least every 10 ms.
+const FINE_TIMESTAMP_GRAIN: Duration = Duration::from_millis(100);
 /// About as much as the kernel asks for at a time.
 const LISTING_BYTES: usize = 4096;
 
@@ -107,10 +109,31 @@ impl Stamp {
         }
     }
 
+    #[allow(clippy::unnecessary_cast, reason = "the widths differ between systems")]
+    pub fn of_stat(stat: &Stat) -> Self {
+        Self {
+            size: stat.st_size as u64,
+            modified: (stat.st_mtime as i64, stat.st_mtime_nsec as i64),
+            changed: (stat.st_ctime as i64, stat.st_ctime_nsec as i64),
+        }
+    }
+
     /// Whether the next edit is sure to give another stamp.
     pub fn is_settled(self) -> bool {
-        let changed = UNIX_EPOCH + Duration::from_secs(self.changed.0.try_into().unwrap_or(0));
-        SystemTime::now().duration_since(changed).is_ok_and(|age| age > TIMESTAMP_GRAIN)
+        self.is_older_than(TIMESTAMP_GRAIN)
+    }
+
+    /// The same, for a file that is known to be on a local filesystem.
+    pub fn is_distinct(self) -> bool {
+        self.is_older_than(if self.changed.1 == 0 { TIMESTAMP_GRAIN } else { FINE_TIMESTAMP_GRAIN })
+    }
+
+    fn is_older_than(self, grain: Duration) -> bool {
+        let (seconds, nanoseconds) = self.changed;
+        let since_1970 = Duration::from_secs(seconds.try_into().unwrap_or(0))
+            .saturating_add(Duration::from_nanos(nanoseconds.try_into().unwrap_or(0)));
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        now.saturating_sub(since_1970) > grain
     }
 }
 

@@ -34,6 +34,14 @@ impl StaticAcl {
         self.callers.iter().filter(has_it).map(|caller| caller.name.as_str())
     }
 
+    /// The paths at which a sandbox may have the view mounted.
+    #[cfg(target_os = "linux")]
+    pub fn tops(&self) -> impl Iterator<Item = &Path> {
+        let grants = self.callers.iter().flat_map(|caller| &caller.grants).map(|grant| &grant.path);
+        let governed = self.callers.iter().flat_map(|caller| &caller.governed);
+        governed.chain(grants).map(|top| text::path(top))
+    }
+
     pub fn check(&self, caller: &str, path: &Path, operation: Operation) -> AclResult {
         let Some(caller) = self.callers.iter().find(|known| known.name == caller) else {
             return refused("is asked for by a caller that has no view", false);

@@ -105,6 +105,12 @@ impl Substitutes {
         after.map(|(path, _)| path).take_while(|path| path.starts_with(folder)).cloned().collect()
     }
 
+    pub fn paths_in(&self, folder: &Path) -> Vec<PathBuf> {
+        let mut paths = self.paths_below(folder);
+        paths.retain(|path| path.parent() == Some(folder));
+        paths
+    }
+
     /// Deepest first, so that a folder comes after what was in it.
     pub fn paths_where(&self, is_wanted: impl Fn(&Slot) -> bool) -> Vec<PathBuf> {
         let slots = lock(&self.slots);
@@ -164,8 +170,7 @@ impl Substitutes {
 
     /// The substitutes in a folder that the host's listing does not agree with.
     pub fn pending_in(&self, folder: &Path) -> io::Result<Vec<Substitute>> {
-        let mut paths = self.paths_below(folder);
-        paths.retain(|path| path.parent() == Some(folder));
+        let paths = self.paths_in(folder);
         let mut pending = Vec::new();
         if !paths.is_empty() {
             let store_lock = self.store.lock()?;

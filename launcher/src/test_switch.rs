@@ -13,6 +13,8 @@ pub const NO_NAMESPACES: &str = "BULKHEAD_NO_NAMESPACES";
 pub const NO_CGROUP: &str = "BULKHEAD_NO_CGROUP";
 /// Catch only some ports, as on a kernel without nftables.
 pub const NO_NFTABLES: &str = "BULKHEAD_NO_NFTABLES";
+/// Let the kernel keep no lookup or listing for longer than the short time. It is passed on to the files service.
+pub const SHORT_CACHES: &str = "BULKHEAD_SHORT_CACHES";
 /// Run history's clock this far ahead.
 pub const CLOCK_AHEAD: &str = "BULKHEAD_CLOCK_AHEAD";
 /// Wait only this many milliseconds for a program that has the user's credentials.

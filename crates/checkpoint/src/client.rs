@@ -145,6 +145,15 @@ impl Client {
         }
     }
 
+    /// The term in which the decider now gives leases. `None` if it cannot be asked.
+    pub fn lease_term(&self) -> Option<u64> {
+        let decider = self.session.decider_if_connected()?;
+        match call(&decider, request::Body::Foresee(Decide::default())).ok()? {
+            reply::Body::Leases(leases) => Some(leases.term),
+            _ => None,
+        }
+    }
+
     /// Reports one ending for every step. Makes no round trip when no history rule awaits it.
     pub fn settle(&self, permit: Permit, ending: Ending) -> Result<(), BusError> {
         let outcome =

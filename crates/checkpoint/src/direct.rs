@@ -110,6 +110,11 @@ impl LeaseUseStream {
 }
 
 impl Lease {
+    /// What the lease permits stays permitted for as long as the decider is in this term.
+    pub fn term(&self) -> u64 {
+        self.use_stream.term
+    }
+
     pub fn has_ended(&self) -> bool {
         Instant::now() >= self.until || self.use_stream.has_ended.load(Relaxed)
     }

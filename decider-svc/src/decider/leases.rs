@@ -30,6 +30,8 @@ use crate::{lock, roles};
 
 /// The only role that is given leases.
 const ROLE: Role = Role::Files;
+/// No lease has this term, so a checkpoint that is told it drops what it has kept by one.
+const NO_TERM: u64 = u64::MAX;
 /// Uses gather for this long, so that a checkpoint does not wake this process for each.
 const BATCH_DELAY: Duration = Duration::from_millis(2);
 /// The most that one pass reads. It is more than a socket holds, unless its buffer has been raised,
@@ -72,7 +74,8 @@ impl Decider {
     pub(super) fn grant_leases(&self, policy: &Policy, role: Role, asks: &[Ask]) -> Leases {
         let is_open = role == ROLE && self.health().is_ok();
         let granted = asks.iter().map(|ask| is_open && self.leasable_permit(policy, ask).is_some());
-        Leases { term: self.use_streams.term.load(SeqCst), granted: granted.collect() }
+        let term = if is_open { self.use_streams.term.load(SeqCst) } else { NO_TERM };
+        Leases { term, granted: granted.collect() }
     }
 
     /// Returns once the stream has been shut.

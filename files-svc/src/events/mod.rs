@@ -43,6 +43,9 @@ pub(crate) enum Call {
     Touch(RawPath),
     /// Raises `IN_ATTRIB`.
     ChangeAttributes(RawPath),
+    /// Raises nothing. It makes the kernel look the name up, and the answer to that is not cached. The files service
+    /// cannot expire a name itself: it would wait, past SIGKILL, for a folder's lock whose holder waits for it.
+    Expire(RawPath),
 }
 
 /// The files service's end of a pair of datagram sockets. Both ends outlast a restart of either service.

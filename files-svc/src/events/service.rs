@@ -40,7 +40,7 @@ fn make(view: &Path, call: &Call) -> rustix::io::Result<()> {
     };
     match call {
         Call::Create { path, is_folder: true } => fs::mkdirat(CWD, view.join(&**path), Mode::RWXU),
-        Call::Create { path, is_folder: false } => {
+        Call::Create { path, is_folder: false } | Call::Expire(path) => {
             fs::mknodat(CWD, view.join(&**path), FileType::RegularFile, Mode::RUSR, 0)
         }
         Call::Remove { path, is_folder } => {

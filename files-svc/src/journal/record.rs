@@ -56,6 +56,15 @@ pub(crate) enum Record<'a> {
     HadOtherNames {
         id: u64,
     },
+    /// Whether the kernel may keep the node's name for a long time.
+    KeptName {
+        id: u64,
+        is_kept: bool,
+    },
+    /// The node may be some process's current folder.
+    Entered {
+        id: u64,
+    },
     /// A rename is about to be made on disk.
     Renaming {
         #[serde(borrow, with = "path_bytes")]

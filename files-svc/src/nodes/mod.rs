@@ -8,20 +8,23 @@
 //!
 //! Each change is noted in the journal. [`Nodes::save`] must precede a reply that depends on it.
 
+mod kept;
 mod saving;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Borrow;
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
+pub(crate) use kept::{KeptAttributes, KeptName};
 pub(crate) use saving::SavedHandles;
 
 use crate::disk::{FileInfo, Identity, moved};
@@ -59,8 +62,10 @@ pub(crate) struct Node {
     /// The denial of its last lookup. It then has a name but no attributes.
     pub lookup_denial: Option<Arc<str>>,
     pub handles: Vec<Arc<Handle>>,
-    /// It may be some process's current folder.
-    pub was_entered: bool,
+    pub kept_name: KeptName,
+    pub kept_attributes: Option<KeptAttributes>,
+    /// For a folder, when its kept files were last compared with the disk.
+    pub checked_at: Option<Instant>,
     /// Holds a deleted pipe or current folder, which can be in use without any open that this service has seen.
     pub deleted_file: Option<Arc<File>>,
 }
@@ -70,6 +75,8 @@ pub(crate) struct Nodes {
     by_path: BTreeMap<Key, u64>,
     /// The newest node of each pipe and socket.
     pipes: HashMap<Identity, u64>,
+    entered: HashSet<u64>,
+    terms: Vec<u64>,
     devices: Vec<u64>,
     spare_ids: u64,
     last_handle: u64,
@@ -111,7 +118,9 @@ impl Node {
             had_other_names: false,
             lookup_denial: None,
             handles: Vec::new(),
-            was_entered: false,
+            kept_name: KeptName::No,
+            kept_attributes: None,
+            checked_at: None,
             deleted_file: None,
         })
     }
@@ -244,6 +253,7 @@ impl Nodes {
             return None;
         }
         let node = self.by_id.remove(&id)?;
+        self.entered.remove(&id);
         if node.named {
             self.by_path.remove(node.path.as_os_str());
         }
@@ -288,6 +298,7 @@ impl Nodes {
         for &id in &ids {
             if let Some(node) = self.by_id.get_mut(&id) {
                 node.named = false;
+                node.end_term();
                 self.by_path.remove(node.path.as_os_str());
                 self.journal.note(Record::Unnamed { id });
             }
@@ -344,6 +355,10 @@ impl Nodes {
         node.newly_created = None;
         node.cached = None;
         self.journal.note(Record::Node { id, identity, lookups: node.lookups, path: &node.path });
+        node.end_term();
+        if node.kept_name != KeptName::No {
+            self.journal.note(Record::KeptName { id, is_kept: true });
+        }
         self.open_handles -= node.handles.len();
         std::mem::take(&mut node.handles)
     }

@@ -1,11 +1,11 @@
 //! Writes the nodes to the journal, and brings them back from it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Key, LockTables, Node, Nodes, Rename, apply_lock, is_a_pipe};
+use super::{KeptName, Key, LockTables, Node, Nodes, Rename, apply_lock, is_a_pipe};
 use crate::journal::{Frame, Journal, Memory, Opening, Record};
 
 /// The journal may have this many records, and two for each node and handle, before it is compacted.
@@ -22,6 +22,7 @@ struct Replay {
     /// Every name that was given. A snapshot's are in order, which makes the index cheap to build.
     names: Vec<(Key, u64)>,
     handles: SavedHandles,
+    entered: HashSet<u64>,
     devices: Vec<u64>,
     spare_ids: u64,
     last_handle: u64,
@@ -39,6 +40,7 @@ impl Nodes {
             by_id,
             names,
             handles,
+            entered,
             devices,
             spare_ids,
             last_handle,
@@ -56,6 +58,8 @@ impl Nodes {
             by_id,
             by_path,
             pipes,
+            entered,
+            terms: Vec::new(),
             devices,
             spare_ids,
             last_handle,
@@ -125,6 +129,8 @@ impl Nodes {
             let marks = [
                 (!node.named).then_some(Record::Unnamed { id }),
                 node.had_other_names.then_some(Record::HadOtherNames { id }),
+                (node.kept_name != KeptName::No).then_some(Record::KeptName { id, is_kept: true }),
+                self.entered.contains(&id).then_some(Record::Entered { id }),
                 node.lookup_denial.as_deref().map(|denial| Record::LookupDenied { id, denial }),
             ];
             // If these counted, a snapshot could itself be over the limit.
@@ -163,7 +169,10 @@ impl Replay {
                 let path = self.name(id, path);
                 self.by_id.insert(id, Node::new(path, identity, lookups));
             }
-            Record::Lookups { id, lookups: 0 } => drop(self.by_id.remove(&id)),
+            Record::Lookups { id, lookups: 0 } => {
+                self.by_id.remove(&id);
+                self.entered.remove(&id);
+            }
             Record::Lookups { id, lookups } => self.change(id, |node| node.lookups = lookups),
             Record::Named { id, path } => {
                 let path = self.name(id, path);
@@ -184,6 +193,11 @@ impl Replay {
             }
             Record::LookupPermitted { id } => self.change(id, |node| node.lookup_denial = None),
             Record::HadOtherNames { id } => self.change(id, |node| node.had_other_names = true),
+            Record::KeptName { id, is_kept } => {
+                let kept_name = if is_kept { KeptName::Undecided } else { KeptName::No };
+                self.change(id, |node| node.kept_name = kept_name)
+            }
+            Record::Entered { id } => _ = self.entered.insert(id),
             Record::Renaming { from, to, exchange, source } => {
                 self.renaming = Some(Rename { from: from.into(), to: to.into(), exchange, source });
             }

@@ -18,6 +18,7 @@ use rustix::io::Errno;
 
 use super::View;
 use super::diverting::Located;
+use super::keeping::{KEPT_TIME, keeps_attributes};
 use super::saving::Mutation;
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
@@ -28,7 +29,8 @@ use crate::nodes::{Nodes, TOP};
 use crate::pinned_file::PinnedFile;
 use crate::{edits, lock};
 
-/// How long the kernel may answer from a lookup, for every caller, without a new decision.
+/// How long the kernel may answer from a lookup, for every caller, without a new decision. `keeping` gives
+/// most files longer.
 const CACHE_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct Attributes {
@@ -63,7 +65,8 @@ impl View {
         let mut found = self.locate(&path)?;
         let kind = found.pinned.metadata.file_type();
         let mut lookup_denial = None;
-        if let Some(thread) = thread {
+        let term = thread.and_then(|thread| self.admit_to_keep(thread, &found));
+        if let Some(thread) = thread.filter(|_| term.is_none()) {
             let access = accesses::look_up(&found.path, kind.is_dir());
             match self.enforce_or_divert(
                 thread,
@@ -83,7 +86,8 @@ impl View {
             }
         }
         let earlier = lock(&self.nodes).at(&path).map(|(id, node)| (id, node.identity));
-        let attributes = self.enter(&path, &found.path, &found.pinned.metadata, lookup_denial)?;
+        let metadata = &found.pinned.metadata;
+        let attributes = self.enter_in_term(&path, &found.path, metadata, lookup_denial, term)?;
         if let Some(((id, identity), replay)) = earlier.zip(self.replay.get())
             && identity != found.pinned.identity()
             && identity.format != libc::S_IFDIR
@@ -102,6 +106,18 @@ impl View {
         metadata: &Metadata,
         lookup_denial: Option<Arc<str>>,
     ) -> Result<Attributes> {
+        self.enter_in_term(path, real, metadata, lookup_denial, None)
+    }
+
+    /// With a `term`, the kernel may keep the lookup.
+    fn enter_in_term(
+        &self,
+        path: &Path,
+        real: &Path,
+        metadata: &Metadata,
+        lookup_denial: Option<Arc<str>>,
+        term: Option<u64>,
+    ) -> Result<Attributes> {
         if metadata.is_dir() {
             self.enforcer.case_folding.folders.note_identity(real, Identity::of(metadata));
         }
@@ -113,7 +129,11 @@ impl View {
         );
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
         nodes.set_lookup_denial(id, lookup_denial);
+        nodes.keep_name(id, term);
         nodes.save()?;
+        if term.is_some() {
+            attributes.name_time = KEPT_TIME;
+        }
         if path.as_os_str() != real.as_os_str() {
             // The watcher sees changes only under the real name, so the kernel may cache no other.
             attributes.attr_time = Duration::ZERO;
@@ -121,11 +141,13 @@ impl View {
         } else if is_new && self.is_watched(path, Identity::of(metadata)) {
             self.watcher.watch(id, path);
         }
+        let node = nodes.get(id).ok_or(Errno::IO)?;
         // The kernel shows the id as the inode number until it has asked for the attributes.
         if attributes.attr.ino.0 != id {
             attributes.attr_time = Duration::ZERO;
+        } else if keeps_attributes(node, metadata) {
+            attributes.attr_time = KEPT_TIME;
         }
-        let node = nodes.get(id).ok_or(Errno::IO)?;
         node.note_report(metadata);
         if node.lookup_denial.is_some() {
             attributes.attr_time = Duration::ZERO;
@@ -135,6 +157,12 @@ impl View {
                 attributes.attr = self.blank(attributes.attr.kind);
                 node.reported = None;
             }
+        }
+        drop(nodes);
+        if metadata.is_dir()
+            && let Some(time) = self.check_folder(id)
+        {
+            attributes.name_time = attributes.name_time.min(time);
         }
         attributes.attr.ino = INodeNo(id);
         Ok(attributes)
@@ -269,6 +297,7 @@ impl View {
     /// Whether a file could be read or written is answered from its mode. Asking the policy would
     /// record a read or a write that never happened.
     pub fn test_access(&self, thread: &Thread, id: u64, mode: AccessMode) -> Result<()> {
+        self.decide_kept_name(thread, id)?;
         let _paths = self.hold_paths();
         let Located { path, pinned, .. } = self.find(id)?;
         if let Some(denial) = lock(&self.nodes).get(id).and_then(|node| node.lookup_denial.clone())
@@ -277,8 +306,8 @@ impl View {
         }
         rustix::fs::access(pinned.handle_path(), mode)?;
         let folder = pinned.metadata.is_dir();
-        if let Some(node) = lock(&self.nodes).get(id) {
-            node.was_entered |= folder && mode.contains(AccessMode::EXEC_OK);
+        if folder && mode.contains(AccessMode::EXEC_OK) {
+            lock(&self.nodes).note_entered(id);
         }
         let operation = if folder { Operation::ChangeDir } else { Operation::Exec };
         let access = mode
@@ -300,6 +329,8 @@ impl View {
             node.note_report(metadata);
             if node.lookup_denial.is_some() {
                 attributes.attr_time = Duration::ZERO;
+            } else if keeps_attributes(node, metadata) {
+                attributes.attr_time = KEPT_TIME;
             }
         }
         Ok(attributes)

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 
 use super::diverting::Located;
 use super::saving::Mutation;
-use super::{Attributes, View};
+use super::{Attributes, ListingCache, View};
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{self, Identity, safe_mode};
@@ -221,14 +221,17 @@ impl View {
         Ok((attributes, self.keep_open(thread, id, file, &metadata, intent, false)?))
     }
 
-    pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<u64> {
+    pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<(u64, ListingCache)> {
         let _paths = self.hold_paths();
-        let Located { path, pinned, .. } = self.find(id)?;
-        let access = Access::new(Operation::Enumerate, &*path);
+        let found = self.find(id)?;
+        let Located { path, pinned, .. } = &found;
+        let access = Access::new(Operation::Enumerate, path);
         let folder = self
             .enforcer
             .enforce(thread, [access], || pinned.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
-        self.keep_open(thread, id, folder, &pinned.metadata, OpenIntent(OFlags::RDONLY), false)
+        let cache = self.listing_cache(id, &found)?;
+        let intent = OpenIntent(OFlags::RDONLY);
+        Ok((self.keep_open(thread, id, folder, &pinned.metadata, intent, false)?, cache))
     }
 
     pub fn read_link(&self, thread: &Thread, id: u64) -> Result<Vec<u8>> {

@@ -33,7 +33,8 @@ pub(crate) fn check_namespace(name: &OsStr) -> Result<()> {
 
 impl View {
     /// Each name ends with a NUL.
-    pub fn list_extended(&self, id: u64) -> Result<Vec<u8>> {
+    pub fn list_extended(&self, thread: &Thread, id: u64) -> Result<Vec<u8>> {
+        self.decide_kept_name(thread, id)?;
         let _paths = self.hold_paths();
         let file = self.find_with_attributes(id)?.pinned;
         let names = read(|buffer| rustix::fs::listxattr(file.handle_path(), buffer))?;
@@ -42,6 +43,7 @@ impl View {
     }
 
     pub fn read_extended(&self, thread: &Thread, id: u64, name: &OsStr) -> Result<Vec<u8>> {
+        self.decide_kept_name(thread, id)?;
         let _paths = self.hold_paths();
         let found = self.find_with_attributes(id)?;
         // An absent attribute needs no decision, as an absent file needs none.

@@ -70,6 +70,7 @@ impl View {
         pinned: &PinnedFile,
     ) -> Result<()> {
         let metadata = &pinned.metadata;
+        self.check_kept_attributes(id, pinned);
         let is_smaller =
             |node: &mut Node| node.lookup_denial.is_none() && node.known_size < metadata.len();
         let has_grown = lock(&self.nodes).get(id).is_some_and(is_smaller);
@@ -79,6 +80,16 @@ impl View {
             return Err(Errno::STALE.into());
         }
         Ok(())
+    }
+
+    /// An open shows that the kernel has the node. So this expiry cannot be lost, and need not be repeated later.
+    fn check_kept_attributes(&self, id: u64, pinned: &PinnedFile) {
+        let stamp = Stamp::of(&pinned.metadata);
+        if let Some(node) = lock(&self.nodes).get(id)
+            && node.kept_attributes.take_if(|kept| kept.stamp != stamp).is_some()
+        {
+            self.expire_attributes(id);
+        }
     }
 
     /// Expires the attributes, at most once for each change.
@@ -139,6 +150,7 @@ impl View {
     pub fn drop_pages(&self, id: u64) {
         if let Some(node) = lock(&self.nodes).get(id) {
             node.is_expired_by_lock = true;
+            node.kept_attributes = None;
         }
         if let Some(notifier) = self.notifier.get() {
             // It fails only for a node that the kernel has dropped.
@@ -162,7 +174,13 @@ impl View {
             // Their attributes now give ESTALE, on which the kernel looks the path up afresh. Expiring
             // the name would wait, past SIGKILL, for a folder's lock whose holder waits for this service.
             None => {
-                let gone = lock(&self.nodes).at_and_below(&path);
+                let mut nodes = lock(&self.nodes);
+                nodes
+                    .get(id)
+                    .into_iter()
+                    .for_each(|it| self.expire_name_later(it, (&*path).into()));
+                let gone = nodes.at_and_below(&path);
+                drop(nodes);
                 gone.into_iter().for_each(|id| self.expire_attributes(id));
             }
         }

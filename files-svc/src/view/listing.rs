@@ -44,6 +44,7 @@ impl View {
         if pending.is_empty() {
             return Ok(None);
         }
+        self.forget_listing(handle.opening().node);
         let mut entries = Vec::new();
         pinned_file::list(&handle.file, 0, |entry| {
             if !pending.iter().any(|it| it.path.file_name() == Some(&entry.name)) {

@@ -9,6 +9,7 @@ mod content;
 mod diverting;
 mod extended;
 mod invalidation;
+mod keeping;
 mod listing;
 mod locking;
 mod moving;
@@ -35,6 +36,7 @@ use rustix::io::Errno;
 pub(crate) use attributes::{Attributes, Changes, file_type};
 pub(crate) use content::Opened;
 pub(crate) use extended::check_namespace;
+pub(crate) use keeping::ListingCache;
 pub(crate) use pretending::PRETENDED_HANDLE;
 
 use self::diverting::Located;
@@ -73,6 +75,7 @@ pub(crate) struct View {
     substitutes: Option<Substitutes>,
     follow_ups: review::FollowUps,
     watcher: Watcher,
+    keeping: keeping::Keeping,
     /// Unset in standalone mode, which has no events service.
     replay: OnceLock<replaying::Replay>,
     notifier: OnceLock<Notifier>,
@@ -122,6 +125,7 @@ impl View {
             substitutes,
             follow_ups: review::FollowUps::default(),
             watcher: Watcher::new(),
+            keeping: keeping::Keeping::new(),
             replay: OnceLock::new(),
             notifier: OnceLock::new(),
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),

@@ -34,6 +34,9 @@ pub(super) struct Scene {
 }
 
 impl Scene {
+    /// Every name is as the view knows it, and no change succeeds.
+    pub const PLAIN: Self = Self { source: None, target: None, is_folder: false, node: None };
+
     pub fn of(source: Place, is_folder: bool) -> Self {
         Self { source: Some(source), target: None, is_folder, node: None }
     }
@@ -182,14 +185,17 @@ impl View {
     fn is_in_use(&self, id: u64) -> bool {
         let Some(PinnedFile { metadata, .. }) = self.current_file(id) else { return false };
         let may_be_run = metadata.is_file() && metadata.mode() & 0o111 != 0;
+        let mut nodes = lock(&self.nodes);
         may_be_run
-            || lock(&self.nodes).get(id).is_some_and(|it| it.was_entered || !it.handles.is_empty())
+            || nodes.entered().contains(&id)
+            || nodes.get(id).is_some_and(|it| !it.handles.is_empty())
     }
 
     fn show_node(&self, id: u64) -> Result<Attributes> {
         let mut attributes = self.attributes_or_blank(id);
         let mut nodes = lock(&self.nodes);
         nodes.count_lookup(id).ok_or(Errno::NOENT)?;
+        nodes.keep_name(id, None);
         nodes.save()?;
         attributes.attr.ino = INodeNo(id);
         Ok(attributes)

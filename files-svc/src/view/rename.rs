@@ -147,6 +147,10 @@ impl View {
         has_target: bool,
         on_disk: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<()> {
+        self.stop_keeping(&rename.from);
+        if rename.exchange {
+            self.stop_keeping(&rename.to);
+        }
         let mut nodes = lock(&self.nodes);
         nodes.begin_rename(rename.clone());
         nodes.save().inspect_err(|_| nodes.end_rename(false))?;

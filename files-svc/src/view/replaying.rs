@@ -17,7 +17,7 @@ use crate::edits::{Arrival, Edit, Edits, Place};
 use crate::events::{Call, EventsClient};
 use crate::failure::Result;
 use crate::lock;
-use crate::nodes::TOP;
+use crate::nodes::{KeptName, Node, TOP};
 use crate::own_changes::{OwnChanges, State};
 
 /// A name in the view's top folder, which no sandbox sees. An event there reaches only those who watch the file itself.
@@ -29,9 +29,16 @@ const EDITS_IN_A_BATCH: usize = 64;
 pub(super) struct Replay {
     /// No other lock is taken while one of these is held.
     own_changes: Mutex<OwnChanges>,
-    waiting: Mutex<Edits>,
+    waiting: Mutex<Waiting>,
     pub scene: Mutex<Option<Scene>>,
     has_work: Condvar,
+}
+
+#[derive(Default)]
+struct Waiting {
+    edits: Edits,
+    /// The kept names that no longer lead to their files. There is at most one for each node.
+    stale_names: HashSet<Arc<Path>>,
 }
 
 /// A name that the box may hear of.
@@ -56,15 +63,21 @@ impl Replay {
 
     pub fn add(&self, edits: impl IntoIterator<Item = (Place, Edit)>) {
         let mut waiting = lock(&self.waiting);
-        edits.into_iter().for_each(|(place, edit)| waiting.add(place, edit));
-        if !waiting.is_empty() {
+        edits.into_iter().for_each(|(place, edit)| waiting.edits.add(place, edit));
+        if !waiting.edits.is_empty() {
             self.has_work.notify_one();
         }
     }
 
-    fn wait(&self) -> Vec<(Place, Edit)> {
-        let waiting = self.has_work.wait_while(lock(&self.waiting), |edits| edits.is_empty());
-        waiting.unwrap_or_else(PoisonError::into_inner).take()
+    pub fn expire(&self, path: Arc<Path>) {
+        lock(&self.waiting).stale_names.insert(path);
+        self.has_work.notify_one();
+    }
+
+    fn wait(&self) -> Waiting {
+        let is_idle = |it: &mut Waiting| it.edits.is_empty() && it.stale_names.is_empty();
+        let waiting = self.has_work.wait_while(lock(&self.waiting), is_idle);
+        std::mem::take(&mut waiting.unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -73,9 +86,11 @@ impl View {
         self.replay.get_or_init(Replay::default);
         let mut replayer = Replayer { view: Arc::clone(self), client, vacated: HashSet::new() };
         let replay = move || {
-            while let Some(edits) = replayer.view.replay.get().map(Replay::wait) {
+            while let Some(mut waiting) = replayer.view.replay.get().map(Replay::wait) {
+                let edits = waiting.edits.take();
                 replayer.vacated.clear();
                 edits.chunks(EDITS_IN_A_BATCH).for_each(|batch| replayer.replay_batch(batch));
+                waiting.stale_names.iter().for_each(|path| replayer.expire(path));
             }
         };
         std::thread::Builder::new().name("replay".into()).spawn(replay).map(drop)
@@ -134,10 +149,15 @@ impl View {
 
     fn named(&self, place: &Place) -> Option<Named> {
         let path = self.path_of(place)?;
+        Some(Named { place: place.clone(), inside: self.inside(&path)?, path })
+    }
+
+    /// A path from the view's top folder.
+    fn inside(&self, path: &Path) -> Option<RawPath> {
         let (index, rest) = (self.roots.iter().enumerate())
             .find_map(|(index, root)| Some((index, path.strip_prefix(root).ok()?)))?;
         let inside = Path::new(&index.to_string()).components().chain(rest.components()).collect();
-        Some(Named { place: place.clone(), inside: RawPath(inside), path })
+        Some(RawPath(inside))
     }
 }
 
@@ -256,6 +276,15 @@ impl Replayer {
     fn remove(&mut self, named: &Named, is_folder: bool) {
         let call = Call::Remove { path: named.inside.clone(), is_folder };
         self.make(Scene::of(named.place.clone(), is_folder), &call);
+    }
+
+    /// Most such names have gone with the replay of their edit.
+    fn expire(&mut self, path: &Path) {
+        let is_kept = |(_, node): (u64, &mut Node)| node.kept_name != KeptName::No;
+        let is_kept = lock(&self.view.nodes).at(path).is_some_and(is_kept);
+        if let Some(inside) = self.view.inside(path).filter(|_| is_kept) {
+            self.make(Scene::PLAIN, &Call::Expire(inside));
+        }
     }
 
     /// Tells those who watch a replaced file that it is gone.

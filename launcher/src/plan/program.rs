@@ -9,6 +9,7 @@ use bulkhead_service_spec::Service;
 
 use super::System;
 use crate::context::LaunchContext;
+use crate::test_switch::{self, SHORT_CACHES};
 use crate::trust::MACOS_BUNDLE;
 
 pub(crate) struct Program {
@@ -29,7 +30,10 @@ impl Program {
             // A sandboxed service cannot reach the keychain, so it reads root certificates from a file.
             let roots = (context.host.backend == Backend::Seatbelt)
                 .then(|| format!("SSL_CERT_FILE={MACOS_BUNDLE}").into());
-            return Self { path, argv: vec![name.into()], env: roots.into_iter().collect() };
+            let switch =
+                test_switch::read(SHORT_CACHES).map(|_| format!("{SHORT_CACHES}=1").into());
+            let env = roots.into_iter().chain(switch).collect();
+            return Self { path, argv: vec![name.into()], env };
         };
         sandbox.has_a_runtime = true;
         System::inspect(context.host.backend).show_folders_in(sandbox);
