@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+#[cfg(target_os = "linux")]
+use bulkhead_checkpoint::Lease;
 use bulkhead_checkpoint::proto::{
     Ask, Cause, Ending, FileInput, FileOperation, Floor, Outcome, Verdict, ask,
 };
@@ -146,6 +148,40 @@ impl Enforcer {
         let leases = self.leases.as_ref().filter(|_| has_the_path && !governed.is_empty())?;
         let lease = leases.for_all(&self.bus, &ask, &governed)?;
         (!governed.contains(&caller) || lease.admits(&ask)).then(|| lease.term())
+    }
+
+    /// One lease for all of the accesses, unless one of them needs a verdict.
+    #[cfg(target_os = "linux")]
+    pub fn lease_together(&self, caller: &str, all: &[Access], diverts: bool) -> Option<Lease> {
+        let mut asks = Vec::new();
+        for access in all {
+            if self.case_folding.folders.is_known_to_fold(access.path.parent()?) {
+                return None;
+            }
+            let access = Access { quiet: false, ..access.clone() };
+            asks.extend(self.build_ask(caller, access, diverts));
+        }
+        let mut asks = asks.into_iter().peekable();
+        let mut first: Option<Lease> = None;
+        while asks.peek().is_some() {
+            let (batch, _) = next_batch(&mut asks);
+            let count = batch.len();
+            let has_hard_deny = batch.iter().any(|ask| ask.floor.is_some());
+            let (lease, granted) = self.bus.request_leases(batch)?;
+            let term = lease.term();
+            let is_whole = granted.len() == count && !granted.contains(&false);
+            if has_hard_deny || !is_whole || first.get_or_insert(lease).term() != term {
+                return None;
+            }
+        }
+        first
+    }
+
+    /// Uses a lease that is known to cover the access. If this returns false, nothing has been decided.
+    #[cfg(target_os = "linux")]
+    pub fn admit_by(&self, lease: &Lease, caller: &str, access: Access, diverts: bool) -> bool {
+        let ask = self.build_ask(caller, access, diverts);
+        ask.is_some_and(|(ask, _)| ask.floor.is_none() && lease.admits(&ask))
     }
 
     /// Returns the paths that each caller who could watch their folders may list and look up. It asks for leases and uses

@@ -1,7 +1,9 @@
 //! Finds every name that a file has in the roots, so that a rule on one holds for all.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -23,11 +25,13 @@ pub(crate) type MayOpen<'a> = &'a dyn Fn(&Path) -> bool;
 pub(crate) struct HardLinks {
     roots: Vec<PathBuf>,
     files: HashMap<Identity, Names>,
+    /// The file that each remembered path last led to. A rename finds the paths below a folder here.
+    by_path: BTreeMap<Arc<Path>, Identity>,
 }
 
 #[derive(Default)]
 struct Names {
-    paths: BTreeSet<PathBuf>,
+    paths: BTreeSet<Arc<Path>>,
     /// How many of its names lay outside the roots at the last full search.
     elsewhere: u64,
 }
@@ -65,7 +69,7 @@ struct OpenedFolder<'a> {
 
 impl HardLinks {
     pub fn new(roots: Vec<PathBuf>) -> Self {
-        Self { roots, files: HashMap::new() }
+        Self { roots, files: HashMap::new(), by_path: BTreeMap::new() }
     }
 
     /// The names besides `path`. They are usually close by, so the search widens from there.
@@ -77,38 +81,55 @@ impl HardLinks {
     ) -> Result<Vec<PathBuf>, SearchError> {
         if self.files.len() > MAX_REMEMBERED {
             self.files.clear();
+            self.by_path.clear();
         }
         let FileInfo { identity, link_count: count } = info;
-        let names = self.files.entry(identity).or_default();
-        names.paths.retain(|name| match disk::stat(name) {
-            Ok(stat) => FileInfo::of(&stat).identity == identity,
-            Err(failure) => !failure.is_absence(),
-        });
-        names.paths.insert(path.into());
+        let is_gone = |name: &&Arc<Path>| match disk::stat(name) {
+            Ok(stat) => FileInfo::of(&stat).identity != identity,
+            Err(failure) => failure.is_absence(),
+        };
+        let known = self.files.get(&identity).into_iter().flat_map(|names| &names.paths);
+        for name in Vec::from_iter(known.filter(is_gone).cloned()) {
+            self.forget(identity, &name);
+        }
+        let names = self.remember(identity, path.into());
         if names.paths.len() as u64 + names.elsewhere != count {
             names.elsewhere = 0;
             self.search(path, identity, count, may_open)?;
         }
         let names = self.files.get(&identity).into_iter().flat_map(|names| &names.paths);
-        Ok(names.filter(|name| *name != path).cloned().collect())
+        Ok(names.filter(|name| ***name != *path).map(|name| name.to_path_buf()).collect())
     }
 
     /// Remembers a hard link that the box has just made.
     pub fn linked(&mut self, identity: Identity, old: &Path, new: &Path) {
-        self.files.entry(identity).or_default().paths.extend([old.into(), new.into()]);
+        self.remember(identity, old.into());
+        self.remember(identity, new.into());
     }
 
     /// Updates the remembered names. This only saves a search, since a name is checked before each use.
-    pub fn renamed(&mut self, info: FileInfo, from: &Path, to: &Path) {
-        let rename = |names: &mut Names| {
-            if names.paths.iter().any(|path| path.starts_with(from)) {
-                names.paths = names.paths.iter().map(|path| moved(path, from, to)).collect();
-            }
-        };
-        if info.kind().is_dir() {
-            self.files.values_mut().for_each(rename);
-        } else if let Some(names) = self.files.get_mut(&info.identity) {
-            rename(names);
+    pub fn renamed(&mut self, from: &Path, to: &Path) {
+        let after = self.by_path.range::<Path, _>((Bound::Included(from), Bound::Unbounded));
+        let below = after.take_while(|(path, _)| path.starts_with(from));
+        for (path, identity) in Vec::from_iter(below.map(|(path, it)| (Arc::clone(path), *it))) {
+            self.forget(identity, &path);
+            self.remember(identity, moved(&path, from, to).into());
+        }
+    }
+
+    fn remember(&mut self, identity: Identity, path: Arc<Path>) -> &mut Names {
+        self.by_path.insert(Arc::clone(&path), identity);
+        let names = self.files.entry(identity).or_default();
+        names.paths.insert(path);
+        names
+    }
+
+    fn forget(&mut self, identity: Identity, path: &Path) {
+        if self.by_path.get(path) == Some(&identity) {
+            self.by_path.remove(path);
+        }
+        if let Some(names) = self.files.get_mut(&identity) {
+            names.paths.remove(path);
         }
     }
 
@@ -212,7 +233,7 @@ impl HardLinks {
     ) {
         if info.has_other_names() || info.identity == search.wanted {
             search.counts.insert(info.identity, info.link_count);
-            self.files.entry(info.identity).or_default().paths.insert(path());
+            self.remember(info.identity, path().into());
         }
     }
 }
@@ -279,5 +300,18 @@ mod tests {
         assert_eq!(others(), [at("one/b"), at("two/.env")]);
         fs::hard_link(&start, at("one/deep/e")).unwrap();
         assert_eq!(others(), [at("one/b"), at("one/deep/e"), at("two/.env")]);
+    }
+
+    #[test]
+    fn a_rename_moves_the_names_at_and_below_its_path_and_no_others() {
+        let identity = Identity { device: 1, inode: 1, format: 0 };
+        let mut links = HardLinks::new(Vec::new());
+        links.linked(identity, "/a/b/c".as_ref(), "/a/b.c".as_ref());
+        links.linked(identity, "/a/b/d/e".as_ref(), "/a/bc/d".as_ref());
+        links.renamed("/a/b".as_ref(), "/z".as_ref());
+        links.renamed("/z/c".as_ref(), "/y".as_ref());
+        let expected = ["/a/b.c", "/a/bc/d", "/y", "/z/d/e"].map(|it| Arc::from(Path::new(it)));
+        assert_eq!(Vec::from_iter(links.files[&identity].paths.clone()), expected);
+        assert_eq!(Vec::from_iter(links.by_path.into_keys()), expected);
     }
 }

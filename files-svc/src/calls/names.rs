@@ -100,7 +100,7 @@ impl Session<'_> {
             self.newly_created.remove(&source.identity);
         }
         if target.is_none_or(|target| target.identity != source.identity) {
-            lock(&self.roots.hard_links).renamed(source, &from.path, &to.path);
+            lock(&self.roots.hard_links).renamed(&from.path, &to.path);
         }
         Ok(None)
     }

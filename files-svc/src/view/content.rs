@@ -85,7 +85,7 @@ impl View {
         if let Some(read) = accesses.first_mut().filter(|_| intent.reads()) {
             read.refusal = Self::refusal_for_git(thread, &found);
         }
-        let accesses = accesses::on_every_name(self.searcher(thread), path, found.info, accesses);
+        let accesses = self.to_open_by_every_name(thread, &found, accesses);
         let open = |pinned: &PinnedFile| {
             let newly_created =
                 if intent.changes() { self.claim_newly_created(thread, id) } else { None };

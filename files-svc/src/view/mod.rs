@@ -12,6 +12,7 @@ mod invalidation;
 mod keeping;
 mod listing;
 mod locking;
+mod many_names;
 mod moving;
 mod names;
 mod pretending;
@@ -68,6 +69,7 @@ pub(crate) struct View {
     /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
     carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
+    many_names: Mutex<many_names::ManyNames>,
     own_attributes: Mutex<extended::OwnAttributes>,
     /// Its lock is taken after `paths` and the lock on case probes, and before `nodes` and `hard_links`.
     saving: Option<saving::Saving>,
@@ -119,6 +121,7 @@ impl View {
             handles: Mutex::new(handles),
             fd_store: Mutex::new(fd_store),
             carriers: Mutex::new(carriers),
+            many_names: Mutex::default(),
             own_attributes: Mutex::default(),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             saving: setup.undo.map(saving::Saving::new),

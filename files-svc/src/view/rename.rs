@@ -134,7 +134,7 @@ impl View {
         self.expire_real_name(&from, &real_from);
         self.expire_real_name(&to, &real_to);
         if !is_same_file && !exchange {
-            lock(&self.hard_links).renamed(source.info, &real_from, &real_to);
+            lock(&self.hard_links).renamed(&real_from, &real_to);
         }
         Ok(())
     }
@@ -147,6 +147,7 @@ impl View {
         has_target: bool,
         on_disk: impl FnOnce() -> rustix::io::Result<()>,
     ) -> Result<()> {
+        lock(&self.many_names).clear();
         self.stop_keeping(&rename.from);
         if rename.exchange {
             self.stop_keeping(&rename.to);
