@@ -1,14 +1,15 @@
 //! Finds the sandbox that a calling thread belongs to, by following its parents to an init.
 //!
-//! Reads only `status`, and the `cmdline` of the supervisor's children. Other files in `/proc` take locks that a process
-//! can hold while it waits for this service.
+//! Reads only `status`, `comm` and `statm`, and the `cmdline` of the supervisor's children. Other files in `/proc` take
+//! locks that a process can hold while it waits for this service.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bulkhead_checkpoint::procfs::ProcFile;
 use bulkhead_checkpoint::proto::notice;
@@ -36,6 +37,8 @@ pub(crate) enum Requester {
 pub(crate) struct Thread {
     /// Its folder in `/proc`, which stops working when the thread is gone, whoever gets its id next.
     folder: OwnedFd,
+    /// Its process's `comm` and `statm`, which are read for each file that it creates.
+    program_files: OnceLock<[File; 2]>,
     pub origin: Origin,
     /// Identifies its process. Unlike a pid, it is never reused.
     pub process: u64,
@@ -53,7 +56,10 @@ pub(crate) struct Thread {
 /// that an exec changes is shown to this service. So a process that renames itself counts as a new program, which
 /// errs towards asking the policy, and a program that execs itself counts as the same one.
 #[derive(PartialEq)]
-pub(crate) struct Program([Option<String>; 2]);
+pub(crate) struct Program {
+    name: Vec<u8>,
+    code_pages: u64,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Origin {
@@ -127,6 +133,7 @@ impl Callers {
         };
         let thread = Arc::new(Thread {
             folder,
+            program_files: OnceLock::new(),
             origin,
             process,
             leader: status.leader,
@@ -177,14 +184,25 @@ impl Callers {
 impl Thread {
     /// What its process is running now.
     pub fn program(&self) -> Option<Program> {
-        let status = ProcFile::parse(&read(&self.folder, &format!("task/{}/status", self.leader))?);
-        Some(Program(["Name", "VmExe"].map(|key| status.raw_field(key).map(String::from))))
+        let open = |name| open_in(&self.folder, &format!("task/{}/{name}", self.leader));
+        let [name, sizes] = match self.program_files.get() {
+            Some(files) => files,
+            None => {
+                let files = [open("comm")?, open("statm")?];
+                self.program_files.get_or_init(|| files)
+            }
+        };
+        let mut buffer = [0; 256];
+        let length = sizes.read_at(&mut buffer, 0).ok()?;
+        let code_pages = str::from_utf8(buffer.get(..length)?).ok()?.split(' ').nth(3)?;
+        let code_pages = code_pages.parse().ok()?;
+        let length = name.read_at(&mut buffer, 0).ok()?;
+        Some(Program { name: buffer.get(..length)?.into(), code_pages })
     }
 
     /// Any program can give itself this name, so it must permit nothing that is not safe for all.
     pub fn is_git(&self) -> bool {
-        self.program()
-            .is_some_and(|Program([name, _])| name.as_deref().map(str::trim) == Some("git"))
+        self.program().is_some_and(|program| program.name.trim_ascii() == b"git")
     }
 
     /// Names it to the shell checkpoint, which prints a notice on its standard error.
@@ -253,10 +271,13 @@ fn folder_of(id: u32) -> Option<OwnedFd> {
     open(format!("/proc/{id}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()
 }
 
+fn open_in(folder: &OwnedFd, name: &str) -> Option<File> {
+    openat(folder, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
+}
+
 fn read(folder: &OwnedFd, name: &str) -> Option<Vec<u8>> {
-    let file = openat(folder, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut bytes = Vec::with_capacity(2048);
-    File::from(file).read_to_end(&mut bytes).ok()?;
+    open_in(folder, name)?.read_to_end(&mut bytes).ok()?;
     Some(bytes)
 }
 

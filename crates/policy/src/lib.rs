@@ -16,6 +16,7 @@ pub mod event;
 pub mod history;
 pub mod home;
 pub mod journal;
+mod labels;
 pub mod policy;
 pub mod quoting;
 pub mod record;

@@ -4,19 +4,18 @@
 use std::collections::BTreeMap;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::v1::decider_setup::{Label, Score};
 use bulkhead_proto::v1::http_input::Field;
 use dogwood_language::Value;
-use globset::GlobSet;
 
 use crate::action::{Action, NAMESPACE};
 use crate::home::Home;
+use crate::labels::Labels;
 
 pub struct Vocabulary {
     pub home: Home,
     /// A grant of a further folder adds patterns while the box runs.
-    labels: RwLock<BTreeMap<String, GlobSet>>,
+    labels: RwLock<Labels>,
     fields: Vec<String>,
     scores: Vec<Score>,
     /// Each MCP server, with its namespace.
@@ -38,7 +37,7 @@ impl Vocabulary {
     pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, VocabularyError> {
         Ok(Self {
             home: Home::new(home),
-            labels: compile(labels)?.into(),
+            labels: Labels::compile(labels)?.into(),
             fields: fields.into(),
             scores: Vec::new(),
             servers: BTreeMap::new(),
@@ -47,7 +46,7 @@ impl Vocabulary {
 
     /// The labels must have the names that they had.
     pub fn replace_labels(&self, labels: &[Label]) -> Result<(), VocabularyError> {
-        *self.labels.write().unwrap_or_else(PoisonError::into_inner) = compile(labels)?;
+        *self.labels.write().unwrap_or_else(PoisonError::into_inner) = Labels::compile(labels)?;
         Ok(())
     }
 
@@ -95,11 +94,7 @@ impl Vocabulary {
 
     pub fn action_schema(&self) -> String {
         let scores: Vec<_> = self.scores.iter().map(|score| score.name.clone()).collect();
-        bulkhead_policy_schema::actions(
-            &self.labels().keys().cloned().collect::<Vec<_>>(),
-            &self.fields,
-            &scores,
-        )
+        bulkhead_policy_schema::actions(self.labels().names(), &self.fields, &scores)
     }
 
     /// `input.fields`, unless one is unknown or repeated.
@@ -112,18 +107,12 @@ impl Vocabulary {
 
     /// `input.labels` for an absolute path.
     pub fn labels_of(&self, path: &str) -> Value {
-        let matches =
-            |(name, set): (&String, &GlobSet)| (name.clone(), Value::Bool(set.is_match(path)));
-        Value::Object(self.labels().iter().map(matches).collect())
+        Value::Object(self.labels().of(path))
     }
 
-    fn labels(&self) -> RwLockReadGuard<'_, BTreeMap<String, GlobSet>> {
+    fn labels(&self) -> RwLockReadGuard<'_, Labels> {
         self.labels.read().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn compile(labels: &[Label]) -> Result<BTreeMap<String, GlobSet>, globset::Error> {
-    labels.iter().map(|label| Ok((label.name.clone(), label_globs(&label.patterns)?))).collect()
 }
 
 #[cfg(test)]
