@@ -3,6 +3,8 @@
 mod databases;
 #[cfg(target_os = "linux")]
 mod events;
+#[cfg(target_os = "linux")]
+mod keeping;
 mod locks;
 #[cfg(target_os = "linux")]
 mod unusual;

@@ -1,6 +1,6 @@
 //! Extended attributes, unnamed files, long paths, closed folders and linked pipes.
 
-use crate::harness::{SECRET, TestBox};
+use crate::harness::{Running, SECRET, TestBox, binary};
 
 /// `attempt` prints what a call gives, or its error.
 const PRELUDE: &str = "import errno, os, socket
@@ -186,4 +186,39 @@ os.link("first", "second"); os.unlink("first")
 attempt(socket.socket(socket.AF_UNIX).connect, "second")"#,
     );
     assert_as_on_the_host("mkfifo a; ln a b", &script, "stat -c '%n %F %h %a' *");
+}
+
+#[test]
+fn a_file_with_many_names_is_decided_under_each_of_them() {
+    const NAMES: usize = 30;
+    let test_box = TestBox::new();
+    test_box.write("project/one", "text\n");
+    let link =
+        format!("mkdir many last; for n in {{1..{NAMES}}}; do ln one many/$n; done; ln one last/a");
+    // A file that has just changed gets no lease.
+    test_box.outside(&format!("{link}; sleep 0.12")).ok();
+    let mut running = test_box.start();
+    let mut count = |script: &str| running.ask(&format!("{script}; cat many/* 2>&- | wc -l"));
+    let (all, none) = (format!("{NAMES}\n[0]"), "0\n[0]");
+    assert_eq!(count("true"), all);
+    test_box.outside("mv last/a last/.env").ok();
+    assert_eq!(count("sleep 0.12"), none);
+    test_box.outside("mv last/.env last/a").ok();
+    assert_eq!(count("sleep 0.12"), all);
+
+    let in_the_vault = r#"forbid (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.path like "*/vault/*" };"#;
+    let mut command = test_box.also(&[in_the_vault]).host(binary());
+    assert_eq!(count("mv last vault"), all);
+    Running::start(command.args(["policy", "reload", "--config", "box.toml"])).finish().ok();
+    assert_eq!(count("true"), none);
+    test_box.outside("mv vault last").ok();
+    assert_eq!(count("true"), all);
+    assert_eq!(count("mv last vault"), none);
+
+    running.finish().ok();
+    let log = test_box.bulkhead("log", &[]);
+    let is_a_read = |it: &&str| it.contains(" permit ") && it.contains("(read_content)");
+    let reads = log.ok().lines().filter(is_a_read).filter(|it| it.contains("project/many/"));
+    assert_eq!(reads.count(), 4 * NAMES);
 }
