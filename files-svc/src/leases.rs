@@ -1,4 +1,4 @@
-//! Asks the decider in advance about a whole folder's lookups or reads, once a caller seems to be scanning it.
+//! Asks the decider in advance about the lookups, reads or listings of all that is in a folder, once a caller seems to be scanning it.
 //!
 //! Hard denies and direct grants are checked first, as for any access. A lease only replaces the decider's verdict.
 
@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use bulkhead_checkpoint::proto::{Ask, FileInput, FileOperation, ask};
 use bulkhead_checkpoint::{Client, LEASE_TIME, Lease, MAX_STEPS, text};
-use rustix::fs::{Dir, DirEntry, FileType, OFlags};
+use rustix::fs::{Dir, DirEntry, OFlags};
 
 use crate::{disk, lock};
 
@@ -26,8 +26,8 @@ const MAX_FOLDERS: usize = 512;
 #[derive(Default)]
 pub(crate) struct Leases(Mutex<HashMap<Key, Folder>>);
 
-/// The callers, the operation and the folder.
-type Key = (String, i32, String);
+/// The callers, the operation, whether it is on subfolders, and the folder.
+type Key = (String, i32, bool, String);
 
 /// What the leases of a folder say of a name in it.
 enum Coverage {
@@ -73,8 +73,9 @@ impl Leases {
         else {
             return Coverage::Refused;
         };
+        let of_folders = file.folder || file.operation() == FileOperation::Enumerate;
         // No caller has a line break in its name.
-        let key = (callers.join("\n"), file.operation, path.to_owned());
+        let key = (callers.join("\n"), file.operation, of_folders, path.to_owned());
         let mut folders = lock(&self.0);
         if folders.len() >= MAX_FOLDERS {
             folders.retain(|_, folder| !folder.is_expired());
@@ -96,7 +97,8 @@ impl Leases {
         }
         drop(folders);
 
-        let names = files_in(Path::new(path), MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT));
+        let most = MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT);
+        let names = names_in(Path::new(path), of_folders, most);
         let next_attempt = if names.is_some() { 0 } else { 2 * verdicts };
         let leases =
             names.map(|names| request_leases(bus, ask, callers, path, &names)).unwrap_or_default();
@@ -128,32 +130,31 @@ impl Folder {
     }
 }
 
-/// The file's folder and name. Returns `None` unless the ask is a plain lookup or read of a file.
+/// The file's folder and name. Returns `None` unless the ask is a plain lookup, read or listing.
 fn place_of(ask: &Ask) -> Option<(&str, &str)> {
     let Some(ask::Input::File(file)) = &ask.input else { return None };
-    let reads =
-        matches!(file.operation(), FileOperation::ReadContent | FileOperation::ReadMetadata);
+    let reads = matches!(
+        file.operation(),
+        FileOperation::ReadContent | FileOperation::ReadMetadata | FileOperation::Enumerate
+    );
     let is_plain = ask.floor.is_none()
-        && !(ask.intermediate
-            || ask.no_outcome
-            || file.folder
-            || file.fresh
-            || file.respelled
-            || file.known);
+        && !(ask.intermediate || ask.no_outcome || file.fresh || file.respelled || file.known);
     if !reads || !is_plain {
         return None;
     }
     file.path.rsplit_once('/').filter(|(folder, _)| folder.len() <= MAX_FOLDER_BYTES)
 }
 
-/// `None` if the folder has more entries than `most`.
-fn files_in(folder: &Path, most: usize) -> Option<Vec<String>> {
+/// The names of a folder's subfolders, or of all else in it. `None` if it has more entries than `most`.
+fn names_in(folder: &Path, of_folders: bool, most: usize) -> Option<Vec<String>> {
     const DOTS: usize = 2;
     let listing = Dir::new(disk::open(folder, OFlags::RDONLY | OFlags::DIRECTORY).ok()?).ok()?;
     let entries: Vec<_> = listing.map_while(Result::ok).take(most + DOTS + 1).collect();
-    let files = entries.iter().filter(|entry| entry.file_type() != FileType::Directory);
+    let is_wanted = |entry: &&DirEntry| {
+        entry.file_type().is_dir() == of_folders && ![c".", c".."].contains(&entry.file_name())
+    };
     let name_of = |entry: &DirEntry| text::as_text(text::path(entry.file_name().to_bytes()));
-    (entries.len() <= most + DOTS).then(|| files.map(name_of).collect())
+    (entries.len() <= most + DOTS).then(|| entries.iter().filter(is_wanted).map(name_of).collect())
 }
 
 /// Requests leases for the same operation as `model` on each name. A name is covered if it is granted to all `callers`.
@@ -169,6 +170,7 @@ fn request_leases(
         let file = FileInput {
             path: format!("{folder}/{name}"),
             operation: file.operation,
+            folder: file.folder,
             diverts: file.diverts,
             ..FileInput::default()
         };

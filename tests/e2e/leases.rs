@@ -89,3 +89,22 @@ fn no_logged_use_is_lost_with_the_files_checkpoint() {
     running.finish().ok();
     assert_eq!(reads(&test_box, "project/data/"), 2 * FILES);
 }
+
+#[test]
+fn every_listing_is_logged_and_a_forbidden_folder_among_many_is_refused() {
+    let test_box = TestBox::new();
+    test_box
+        .also(&[r#"@id("no_vault") forbid (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.path like "*/vault" };"#]);
+    for folder in (0..FILES).map(|number| number.to_string()).chain(["vault".into()]) {
+        test_box.write(&format!("project/data/{folder}/inside"), "");
+    }
+    let output =
+        test_box.shell(&format!("for n in 1 2; do ls data/{{0..{}}} data/vault; done", FILES - 1));
+    assert_eq!(output.says("[policy: no_vault]").stdout.matches("inside").count(), 2 * FILES);
+    let log = test_box.bulkhead("log", &[]);
+    let is_one = |line: &&str| {
+        line.contains(" permit ") && line.contains("project/data/") && line.contains("(enumerate)")
+    };
+    assert_eq!(log.ok().lines().filter(is_one).count(), 2 * FILES);
+}

@@ -197,10 +197,12 @@ impl Decider {
         }
         let subject = describe(ask, &self.vocabulary.home, |_| false)?;
         roles::check(ROLE, subject.action, ask).ok()?;
-        // Each use then has a record, and so counts against the role's part of the log's queue.
-        let mut request = Request::check(ask, subject.action, &self.vocabulary)
-            .ok()
-            .filter(|request| request.exemption == Exemption::None)?;
+        // Each use then has a record, and so counts against the role's part of the log's queue. A folder's lookup is leased
+        // only if a rule permits it, and not for being on the way to a path.
+        let mut request =
+            Request::check(ask, subject.action, &self.vocabulary).ok().filter(|request| {
+                matches!(request.exemption, Exemption::None | Exemption::OnTheWay(_))
+            })?;
         policy.label_git_objects(&mut request);
         if policy.remembers(&request) || policy.is_under_mask(&request) {
             return None;

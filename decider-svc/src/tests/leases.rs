@@ -64,9 +64,16 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
         let (uses, _) = use_stream(&leasing);
         let operations =
             [FileOperation::ReadContent, FileOperation::ReadMetadata, FileOperation::WriteContent];
-        let asks: Vec<_> = (["/a", "/b", "/c", "/d", "~/customers/e"].iter())
+        let mut asks: Vec<_> = (["/a", "/b", "/c", "/d", "~/customers/e"].iter())
             .flat_map(|path| operations.map(|operation| file(operation, path)))
             .collect();
+        for path in ["/a", "/b", "/e"] {
+            let mut look_up = file(FileOperation::ReadMetadata, path);
+            if let Some(bulkhead_bus::proto::ask::Input::File(file)) = &mut look_up.input {
+                file.folder = true;
+            }
+            asks.extend([look_up, file(FileOperation::Enumerate, path)]);
+        }
         // Once, at the start: nothing that happens later may matter to a lease.
         let granted = foresee(&leasing, Role::Files, asks.clone()).granted;
         for step in 0..60 {
