@@ -1,7 +1,7 @@
 //! Watches for edits made outside the view, in the folders that the kernel knows.
 //!
 //! If a folder cannot be watched, or events are lost, watchers in the box miss the edit. The kernel's old attributes
-//! still expire or are found out (see `view::keeping`), and an open always checks the real file.
+//! still expire within a second (see `view::keeping`), and an open always checks the real file.
 
 use std::collections::HashMap;
 use std::ffi::OsString;

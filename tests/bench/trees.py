@@ -16,7 +16,7 @@ from test_box import TestBox, Worker
 FILES_PER_FOLDER = 50
 # Git rereads a file that is as new as its index, so the tree is dated well before.
 LONG_AGO = 1_600_000_000
-# The kernel keeps a lookup for 1 s, so after this none is left.
+# This outlasts every lease, and the 1 s for which the kernel caches a folder's lookup.
 PAUSE_SECONDS = 1.5
 
 

@@ -21,6 +21,7 @@ use rustix::io::Errno;
 
 use super::View;
 use super::diverting::Located;
+use crate::accesses;
 use crate::callers::Thread;
 use crate::disk::{self, FileInfo};
 use crate::failure::Result;
@@ -115,15 +116,28 @@ impl View {
         })
     }
 
-    /// Called before a node's attributes are given out. ESTALE makes the kernel look the path up afresh.
+    /// Called before a node's attributes are given out.
     pub fn decide_kept_name(&self, thread: &Thread, id: u64) -> Result<()> {
         if !self.is_undecided(id) {
             return Ok(());
         }
         let _paths = self.hold_paths();
-        let term = self.admit_to_keep(thread, &self.find(id)?).ok_or(Errno::STALE)?;
-        lock(&self.nodes).keep_name(id, Some(term));
-        Ok(())
+        let found = self.find(id)?;
+        if let Some(term) = self.admit_to_keep(thread, &found) {
+            lock(&self.nodes).keep_name(id, Some(term));
+            return Ok(());
+        }
+        let access = accesses::look_up(&found.path, false);
+        self.enforce_or_divert(
+            thread,
+            [access],
+            |_| false,
+            |diversions| {
+                // The kernel then looks the path up afresh, and gets the masked file.
+                let needs_a_mask = !diversions.under_mask.is_empty() && found.substitute.is_none();
+                if needs_a_mask { Err(Errno::STALE.into()) } else { Ok(()) }
+            },
+        )
     }
 
     /// Called before a rename, since what was decided for one path says nothing of the next.

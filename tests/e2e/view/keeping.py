@@ -10,7 +10,7 @@ held: dict[str, int] = {}
 
 def describe(path: str) -> str:
     folder, _, name = path.rpartition(":")
-    about = os.lstat(name, dir_fd=held.get(folder))
+    about = os.lstat(name, dir_fd=held.get(folder)) if name else os.fstat(held[folder])
     if stat.S_ISDIR(about.st_mode):
         return "folder"
     fields = about.st_size, about.st_mode, about.st_nlink, about.st_ino
@@ -50,8 +50,8 @@ for line in sys.stdin:
         print(*(f"{path}={attempt(verb, path)}" for path in words), sep="\n")
     elif verb == "enter":
         os.chdir(words[0])
-    elif verb == "hold":
-        held[words[0]] = os.open(words[0], os.O_RDONLY)
+    elif verb in ("hold", "pin"):
+        held[words[0]] = os.open(words[0], os.O_PATH if verb == "pin" else os.O_RDONLY)
     elif os.fork() == 0:
         # In a process of its own, no file counts as one that the caller has just made.
         print(f"{attempt(verb, *words)}.", flush=True)

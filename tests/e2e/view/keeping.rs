@@ -182,9 +182,12 @@ fn a_reload_or_a_rename_ends_what_was_kept() {
     sides.agree(paths, is_hidden);
 
     sides.keep("a/one.f b/two.f c/three.f", ".f ");
-    for line in ["move b/two.f b/hidden", "move c vault"] {
+    sides.both("pin a/one.f");
+    for line in ["move b/two.f b/hidden", "move c vault", "move a/one.f a/moved"] {
         assert_eq!(sides.inside.ask(line), "None.\n[0]");
     }
+    // An `O_PATH` descriptor cannot be sent back to look its path up again.
+    sides.both("stat a/one.f:");
     sides.agree(paths, is_hidden);
 }
 
