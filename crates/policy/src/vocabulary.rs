@@ -4,19 +4,18 @@
 use std::collections::BTreeMap;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
-use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::v1::decider_setup::{Label, Score};
 use bulkhead_proto::v1::http_input::Field;
 use dogwood_language::Value;
-use globset::{GlobBuilder, GlobSet};
 
 use crate::action::{Action, NAMESPACE};
 use crate::home::Home;
+use crate::labels::Labels;
 
 pub struct Vocabulary {
     pub home: Home,
     /// A grant of a further folder adds patterns while the box runs.
-    labels: RwLock<BTreeMap<String, Patterns>>,
+    labels: RwLock<Labels>,
     fields: Vec<String>,
     scores: Vec<Score>,
     /// Each MCP server, with its namespace.
@@ -43,7 +42,7 @@ impl Vocabulary {
     pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, VocabularyError> {
         Ok(Self {
             home: Home::new(home),
-            labels: compile(labels)?.into(),
+            labels: Labels::compile(labels)?.into(),
             fields: fields.into(),
             scores: Vec::new(),
             servers: BTreeMap::new(),
@@ -52,7 +51,7 @@ impl Vocabulary {
 
     /// The labels must have the names that they had.
     pub fn replace_labels(&self, labels: &[Label]) -> Result<(), VocabularyError> {
-        *self.labels.write().unwrap_or_else(PoisonError::into_inner) = compile(labels)?;
+        *self.labels.write().unwrap_or_else(PoisonError::into_inner) = Labels::compile(labels)?;
         Ok(())
     }
 
@@ -100,11 +99,7 @@ impl Vocabulary {
 
     pub fn action_schema(&self) -> String {
         let scores: Vec<_> = self.scores.iter().map(|score| score.name.clone()).collect();
-        bulkhead_policy_schema::actions(
-            &self.labels().keys().cloned().collect::<Vec<_>>(),
-            &self.fields,
-            &scores,
-        )
+        bulkhead_policy_schema::actions(self.labels().names(), &self.fields, &scores)
     }
 
     /// `input.fields`, unless one is unknown or repeated.
@@ -117,48 +112,17 @@ impl Vocabulary {
 
     /// `input.labels` for an absolute path.
     pub fn labels_of(&self, path: &str) -> Value {
-        let matches = |(name, patterns): (&String, &Patterns)| {
-            (name.clone(), Value::Bool(patterns.compiled.is_match(path)))
-        };
-        Value::Object(self.labels().iter().map(matches).collect())
+        Value::Object(self.labels().of(path))
     }
 
     /// The value that a label has for an absolute path and for all that could lie below it, if they surely share one.
     pub fn label_below(&self, name: &str, folder: &str) -> Option<bool> {
-        let labels = self.labels();
-        let Patterns { written, compiled } = labels.get(name)?;
-        if compiled.is_match(folder) {
-            return Some(true);
-        }
-        written.iter().all(|pattern| leads_elsewhere(pattern, folder)).then_some(false)
+        self.labels().below(name, folder)
     }
 
-    fn labels(&self) -> RwLockReadGuard<'_, BTreeMap<String, Patterns>> {
+    fn labels(&self) -> RwLockReadGuard<'_, Labels> {
         self.labels.read().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn compile(labels: &[Label]) -> Result<BTreeMap<String, Patterns>, globset::Error> {
-    let compile = |Label { name, patterns, .. }: &Label| {
-        Ok((name.clone(), Patterns { written: patterns.clone(), compiled: label_globs(patterns)? }))
-    };
-    labels.iter().map(compile).collect()
-}
-
-/// Whether one of a pattern's names differs from the folder's name at that depth. It looks no further than the first
-/// part that might match a `/`, which `**`, a class and a choice between paths all can.
-fn leads_elsewhere(pattern: &str, folder: &str) -> bool {
-    let is_one_name = |part: &&str| {
-        !part.contains("**")
-            && !part.contains(['[', '\\'])
-            && part.matches('{').count() == part.matches('}').count()
-    };
-    pattern.split('/').take_while(is_one_name).zip(folder.split('/')).any(|(part, name)| {
-        if !part.contains(['*', '?', '{']) {
-            return part != name;
-        }
-        GlobBuilder::new(part).build().is_ok_and(|glob| !glob.compile_matcher().is_match(name))
-    })
 }
 
 #[cfg(test)]

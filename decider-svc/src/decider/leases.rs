@@ -30,6 +30,8 @@ use crate::{lock, roles};
 
 /// The only role that is given leases.
 const ROLE: Role = Role::Files;
+/// No lease has this term, so a checkpoint that is told it drops what it has kept by one.
+const NO_TERM: u64 = u64::MAX;
 /// Uses gather for this long, so that a checkpoint does not wake this process for each.
 const BATCH_DELAY: Duration = Duration::from_millis(2);
 /// The most that one pass reads. It is more than a socket holds, unless its buffer has been raised,
@@ -72,7 +74,8 @@ impl Decider {
     pub(super) fn grant_leases(&self, policy: &Policy, role: Role, asks: &[Ask]) -> Leases {
         let is_open = role == ROLE && self.health().is_ok();
         let granted = asks.iter().map(|ask| is_open && self.leasable_permit(policy, ask).is_some());
-        Leases { term: self.use_streams.term.load(SeqCst), granted: granted.collect() }
+        let term = if is_open { self.use_streams.term.load(SeqCst) } else { NO_TERM };
+        Leases { term, granted: granted.collect() }
     }
 
     /// Returns once the stream has been shut.
@@ -194,10 +197,12 @@ impl Decider {
         }
         let subject = describe(ask, &self.vocabulary.home, |_| false)?;
         roles::check(ROLE, subject.action, ask).ok()?;
-        // Each use then has a record, and so counts against the role's part of the log's queue.
-        let mut request = Request::check(ask, subject.action, &self.vocabulary)
-            .ok()
-            .filter(|request| request.exemption == Exemption::None)?;
+        // Each use then has a record, and so counts against the role's part of the log's queue. A folder's lookup is leased
+        // only if a rule permits it, and not for being on the way to a path.
+        let mut request =
+            Request::check(ask, subject.action, &self.vocabulary).ok().filter(|request| {
+                matches!(request.exemption, Exemption::None | Exemption::OnTheWay(_))
+            })?;
         policy.label_git_objects(&mut request);
         if policy.remembers(&request) || policy.is_under_mask(&request) {
             return None;

@@ -10,8 +10,10 @@ mod diverting;
 mod extended;
 mod git_indexes;
 mod invalidation;
+mod keeping;
 mod listing;
 mod locking;
+mod many_names;
 mod moving;
 mod names;
 mod native_folders;
@@ -37,6 +39,7 @@ use rustix::io::Errno;
 pub(crate) use attributes::{Attributes, Changes, file_type};
 pub(crate) use content::Opened;
 pub(crate) use extended::check_namespace;
+pub(crate) use keeping::ListingCache;
 pub(crate) use pretending::PRETENDED_HANDLE;
 
 use self::diverting::Located;
@@ -70,6 +73,7 @@ pub(crate) struct View {
     /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
     carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
+    many_names: Mutex<many_names::ManyNames>,
     own_attributes: Mutex<extended::OwnAttributes>,
     /// Its lock is taken after `paths` and the lock on case probes, and before `nodes` and `hard_links`.
     saving: Option<saving::Saving>,
@@ -79,6 +83,7 @@ pub(crate) struct View {
     /// Absent if git's files are reviewed everywhere or nowhere.
     git_indexes: Option<git_indexes::GitIndexes>,
     watcher: Watcher,
+    keeping: keeping::Keeping,
     /// Unset in standalone mode, which has no events service.
     replay: OnceLock<replaying::Replay>,
     notifier: OnceLock<Notifier>,
@@ -124,6 +129,7 @@ impl View {
             handles: Mutex::new(handles),
             fd_store: Mutex::new(fd_store),
             carriers: Mutex::new(carriers),
+            many_names: Mutex::default(),
             own_attributes: Mutex::default(),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             saving: setup.undo.map(saving::Saving::new),
@@ -132,6 +138,7 @@ impl View {
             git_indexes: (setup.substitutes.and_then(|it| it.unreviewed))
                 .map(git_indexes::GitIndexes::new),
             watcher: Watcher::new(),
+            keeping: keeping::Keeping::new(),
             replay: OnceLock::new(),
             notifier: OnceLock::new(),
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
