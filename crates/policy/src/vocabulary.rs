@@ -22,11 +22,6 @@ pub struct Vocabulary {
     servers: BTreeMap<String, String>,
 }
 
-struct Patterns {
-    written: Vec<String>,
-    compiled: GlobSet,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum VocabularyError {
     #[error("a label is not valid: {0}")]
