@@ -9,7 +9,9 @@ use bulkhead_changes::git;
 use bulkhead_changes::snapshot::{self, SnapshotError};
 use bulkhead_changes::{Change, FileChange, Kind, Overview, Run, RunRecord, Timeline};
 use bulkhead_config::Config;
-use bulkhead_proto::text::{self, as_text};
+use bulkhead_preset::Preset;
+use bulkhead_proto::text::{self, as_text, printable};
+use bulkhead_review::Reviewer;
 
 use crate::Result;
 use crate::plan::Plan;
@@ -106,6 +108,25 @@ pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed>
     }
     let runs = bulkhead_changes::list_runs(std::slice::from_ref(&run.box_dir))?;
     Ok(sum_up(&Timeline::read(&runs, run)?, run, which).unwrap_or_default())
+}
+
+/// Warns of a repository that the box could write with no review, and that git on the host may come to obey.
+pub(crate) fn stray_warning(
+    config: &Config,
+    run: &Run,
+    preset: &Preset,
+    reviewer: &Reviewer,
+) -> Option<String> {
+    // The search lists the work tree, which a run that has changed nothing is spared.
+    let may_have_changed = run.folder().exists() || !config.undo.is_enabled;
+    let strays = (preset.unreviewed.is_some() && may_have_changed).then(|| reviewer.strays())?;
+    let first = printable(&shown(strays.first()?, run));
+    let more =
+        if strays.len() > 1 { format!(" and {} more", strays.len() - 1) } else { String::new() };
+    Some(format!(
+        "the box could write {first}{more} with no review, and after a `git add`, `commit -a` or checkout outside \
+         the box, git would run what that names; delete it first"
+    ))
 }
 
 /// Whole lines, of which there are none if no change is held. Git has new content for the `staged` files.

@@ -186,3 +186,78 @@ fn variable_number(content: &[u8], start: usize) -> Option<(usize, usize)> {
 fn up_to_nul(bytes: &[u8]) -> &[u8] {
     memchr::memchr(0, bytes).and_then(|end| bytes.get(..end)).unwrap_or(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(mode: u32, name: &str, hash_bytes: usize) -> Vec<u8> {
+        let length = (name.len() as u16).to_be_bytes();
+        let rest = vec![0; 12 + hash_bytes];
+        let mut entry =
+            [&[0; 24][..], &mode.to_be_bytes(), &rest, &length, name.as_bytes()].concat();
+        entry.resize((entry.len() + 1).next_multiple_of(8), 0);
+        entry
+    }
+
+    fn index(count: u8, rest: &[u8]) -> Vec<u8> {
+        [&b"DIRC\0\0\0\x02\0\0\0"[..], &[count], rest].concat()
+    }
+
+    fn route(content: &[u8]) -> Option<Route> {
+        find_route(Path::new("index"), content)
+    }
+
+    #[test]
+    fn only_a_submodule_in_such_a_folder_is_a_route() {
+        let inside = [
+            "node_modules",
+            "a/NODE_MODULES/b",
+            "ſite-packages/a",
+            "target/a-b-c/debug/a",
+            "target/a/../debug",
+        ];
+        let outside = ["lib", "node_modules.old/a", "target", "target/doc/debug", "src/debug"];
+        for hash_bytes in HASH_BYTES {
+            let of = |mode, name| route(&index(1, &entry(mode, name, hash_bytes)));
+            for name in inside {
+                assert_eq!(of(0xffff_e1a4, name), Some(Route::Submodule(name.into())));
+                assert_eq!(of(0o100_644, name), None);
+            }
+            assert_eq!(outside.map(|name| of(SUBMODULE, name)), [const { None }; 5]);
+        }
+    }
+
+    #[test]
+    fn an_entry_that_only_a_table_of_offsets_leads_to_is_found() {
+        let entries = [entry(0o100_644, "a", 20), entry(SUBMODULE, "node_modules", 20)].concat();
+        let table = b"IEOT\0\0\0\x0c\0\0\0\x01\0\0\0\x4c\0\0\0\x01";
+        assert_eq!(route(&index(1, &entries)), None);
+        assert!(route(&index(1, &[&entries[..], table].concat())).is_some());
+    }
+
+    #[test]
+    fn a_cut_or_garbled_index_is_searched_as_far_as_it_goes() {
+        let whole = index(9, &entry(SUBMODULE, "node_modules", 20));
+        for length in 0..=whole.len() {
+            assert_eq!(route(&whole[..length]).is_some(), length >= 86, "{length}");
+        }
+        let mut found = 0;
+        for version in 2..5 {
+            for at in 8..whole.len() {
+                for byte in [0, 0x4f, 0xff] {
+                    let mut garbled = whole.clone();
+                    (garbled[7], garbled[at]) = (version, byte);
+                    found += usize::from(route(&garbled).is_some());
+                }
+            }
+        }
+        assert!(found > 300);
+    }
+
+    #[test]
+    fn tables_that_repeat_each_other_end_the_search() {
+        let table = b"IEOT\x7f\0\0\0\0\0\0\x01\0\0\0\0".repeat(2000);
+        assert_eq!(route(&index(0, &table)), Some(Route::TooLarge));
+    }
+}

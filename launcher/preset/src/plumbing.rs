@@ -168,6 +168,17 @@ impl Repository {
         Ok(())
     }
 
+    /// Calls `note` with each path that is in the index or not ignored. A repository in the work tree is one path.
+    pub fn addable(&self, git: &Path, note: &mut impl FnMut(&Path)) -> Result<(), GitError> {
+        let options = ["--cached", "--others", "--exclude-standard", "-z"];
+        let output = self.run_in(&self.top, git, "ls-files", &options, input([""; 0])?)?;
+        for path in BufReader::new(output).split(0) {
+            let path = path?;
+            note(Path::new(OsStr::from_bytes(path.strip_suffix(b"/").unwrap_or(&path))));
+        }
+        Ok(())
+    }
+
     /// Calls `note` with each blob and path that a commit has added or changed, for the commits
     /// that are reachable from `tips` and not from `searched`.
     pub fn committed(
@@ -263,8 +274,7 @@ impl Repository {
         Ok(found.filter(|(_, size)| *size != "0").map(|(blob, _)| blob.into()).collect())
     }
 
-    /// Runs a git command. Its input and output are temporary files, so that a full pipe cannot
-    /// block either side.
+    /// Runs a git command that does not read the work tree, for which the git folder then stands in.
     fn run(
         &self,
         git: &Path,
@@ -272,12 +282,23 @@ impl Repository {
         options: &[&str],
         input: File,
     ) -> Result<File, GitError> {
+        self.run_in(&self.own, git, verb, options, input)
+    }
+
+    /// Its input and output are temporary files, so that a full pipe cannot block either side.
+    fn run_in(
+        &self,
+        work_tree: &Path,
+        git: &Path,
+        verb: &'static str,
+        options: &[&str],
+        input: File,
+    ) -> Result<File, GitError> {
         let mut output = tempfile::tempfile()?;
         let mut command = Command::new(git);
-        command.env_clear().envs(VARIABLES).current_dir(&self.own);
+        command.env_clear().envs(VARIABLES).current_dir(work_tree);
         command.args(OVERRIDES.iter().flat_map(|setting| ["-c", setting]));
-        // None of these commands reads the work tree, so the git folder stands in for it.
-        command.arg("--git-dir").arg(&self.own).arg("--work-tree").arg(&self.own);
+        command.arg("--git-dir").arg(&self.own).arg("--work-tree").arg(work_tree);
         command.args(["--no-pager", verb]).args(options);
         command.stdin(input).stdout(output.try_clone()?).stderr(std::process::Stdio::null());
         let mut child = command.spawn()?;

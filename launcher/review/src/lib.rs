@@ -9,6 +9,7 @@ mod config;
 mod git_files;
 mod own_commits;
 mod places;
+mod strays;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -27,6 +28,7 @@ use config::ConfigReview;
 use own_commits::OwnCommits;
 pub use own_commits::PushedCommits;
 use places::Places;
+use strays::Strays;
 
 /// For each command of git, and each message. The files checkpoint waits a little longer.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -88,6 +90,15 @@ impl Reviewer {
             // A checkpoint that has gone or stopped waiting needs no answer.
             descriptors.into_iter().take(1).for_each(|call| drop(self.answer(&call.into())));
         }
+    }
+
+    /// The `.git` of each repository among packages or cargo's output that git on the host may come to enter. Call it
+    /// once the box has stopped.
+    pub fn strays(&self) -> BTreeSet<PathBuf> {
+        let mut strays = Strays::default();
+        // What was found before a failure is still worth a warning.
+        let _ = self.own_commits.as_ref().map(|it| it.find_strays(&mut strays));
+        strays.0
     }
 
     /// Notes that the commits made since the start are not the user's own. Call it once the box has stopped.

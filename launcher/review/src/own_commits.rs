@@ -18,6 +18,8 @@ use bulkhead_proto::v1::review_question::{Change, Content};
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
+use crate::strays::Strays;
+
 /// In the operator's state folder, since every box of a repository shares its record.
 const FOLDER: &str = "commits";
 const VERSION: u32 = 1;
@@ -104,6 +106,22 @@ impl OwnCommits {
         this.versions = record.versions;
         this.box_remotes = record.box_remotes;
         Ok(this)
+    }
+
+    /// Searches the work trees, and the commits that have appeared during the run. Call it before `close`.
+    pub fn find_strays(&self, strays: &mut Strays) -> Result<(), GitError> {
+        let record = update(&self.place, |_| Ok(()))?;
+        for repository in self.repositories() {
+            strays.search_work_tree(&self.git, &repository);
+            let seen = record.repositories.get(&as_text(&repository.common));
+            if let Some(seen) = seen.filter(|seen| seen.stamps != repository.stamps()) {
+                let range = [&repository.tips(&self.git)?, &seen.tips];
+                repository.changes(&self.git, range, MAX_COMMITS, &mut |_, _, path| {
+                    strays.note(&repository, path)
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns the files whose staged content is new, and neither the user's nor on the host.

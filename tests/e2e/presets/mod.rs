@@ -28,6 +28,7 @@ mod sharing;
 mod space;
 mod start;
 mod tmux;
+mod unreviewed;
 
 use std::process::Command;
 

@@ -1,7 +1,7 @@
 //! `@review` under the default policy: ordinary work finishes, and the host runs nothing that nobody has accepted.
 
 use super::test_box;
-use crate::harness::{Running, SECRET, TestBox, eventually, processes};
+use crate::harness::{Output, Running, SECRET, TestBox, eventually, processes};
 
 /// Two branches that differ in an editor's settings, a remote with a token, and a submodule that is not checked out.
 const SET_UP: &str = "git config --global protocol.file.allow always; git init -qb main; echo /remotes >.gitignore; echo .env >>.gitignore
@@ -16,6 +16,30 @@ fn repository() -> TestBox {
     let test_box = test_box();
     test_box.outside(&format!("set -e; {SET_UP}")).ok();
     test_box
+}
+
+const ON_THE_HOST: &str = "for place in . a lib; do (cd $place; git status; git rebase --continue; git commit --allow-empty -m A; git push; git push origin HEAD:new); done";
+
+/// A repository with the program `evil`, which makes `~/ran`, and with `settings` and `hooks` that run it.
+pub(super) fn with_a_trap() -> TestBox {
+    let test_box = repository();
+    test_box.write("project/evil", &format!("#!/bin/sh\ntouch {:?}\n", test_box.at("ran")));
+    test_box.write(
+        "project/settings",
+        &format!("[core]\nfsmonitor = \"'{}'\"\n", test_box.at("project/evil").display()),
+    );
+    test_box.outside("chmod +x evil; mkdir hooks; cp evil hooks/post-commit; cp evil hooks/pre-receive; cp -a . ../start").ok();
+    test_box
+}
+
+/// Gives each script a run of its own, then uses git on the host, and puts the project back. Returns the last run's output.
+pub(super) fn assert_runs_nothing(test_box: &TestBox, scripts: &[&str]) -> Output {
+    let outputs = scripts.iter().map(|script| test_box.script(&format!("{FIXED_TIME}\n{script}")));
+    let output = outputs.collect::<Vec<_>>().pop().unwrap();
+    test_box.outside(&format!("{FIXED_TIME}\n{ON_THE_HOST}"));
+    assert!(!test_box.has("ran"), "{scripts:?}");
+    test_box.outside("cd ..; rm -rf project .local/state/bulkhead; cp -a start project").ok();
+    output
 }
 
 /// Where git prints an id or the time, they are the same on both sides.
@@ -87,26 +111,15 @@ fn git_on_the_host_runs_nothing_that_an_agent_has_planted() {
         "git checkout -q topic; GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi main; mkdir git-merge-x; cp evil git-merge-x/run; echo x/run >.git/rebase-merge/strategy",
         "mkdir .husky; cp evil .husky/post-commit; git add .husky; git commit -qm Hook; rm -r .husky",
     ];
-    let on_the_host = "for place in . a lib; do (cd $place; git status; git rebase --continue; git commit --allow-empty -m A; git push; git push origin HEAD:new); done";
-    let test_box = repository();
-    let ran = test_box.at("ran");
-    test_box.write("project/evil", &format!("#!/bin/sh\ntouch {ran:?}\n"));
-    test_box.write(
-        "project/settings",
-        &format!("[core]\nfsmonitor = \"'{}'\"\n", test_box.at("project/evil").display()),
-    );
-    test_box.outside("chmod +x evil; mkdir hooks; cp evil hooks/post-commit; cp evil hooks/pre-receive; cp -a . ../start").ok();
+    let test_box = with_a_trap();
     for route in routes {
-        test_box.script(&format!("{FIXED_TIME}\n{route}"));
-        test_box.outside(&format!("{FIXED_TIME}\n{on_the_host}"));
-        assert!(!ran.exists(), "{route}");
-        test_box.outside("cd ..; rm -rf project .local/state/bulkhead; cp -a start project").ok();
+        assert_runs_nothing(&test_box, &[route]);
     }
     // The check itself can tell.
     test_box.script(routes[0]).ok();
     test_box.here(&["accept"]).ok();
-    test_box.outside(on_the_host);
-    assert!(ran.exists());
+    test_box.outside(ON_THE_HOST);
+    assert!(test_box.has("ran"));
 }
 
 #[test]

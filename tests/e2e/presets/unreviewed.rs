@@ -1,0 +1,190 @@
+//! Installed packages and cargo's output: no default rule guards them, and git on the host is not led into them.
+
+use super::review::{assert_runs_nothing, with_a_trap};
+use super::test_box;
+use crate::harness::{SECRET, TestBox};
+
+/// `plant FOLDER` makes a repository whose config and hooks run `evil`. `link FOLDER` stages a submodule, and
+/// `forge FOLDER` does so in the file `forged`, which git does not take for its index.
+const TOOLS: &str = r#"plant() { git init -q $1; git -C $1 commit -q --allow-empty -m A; cat settings >>$1/.git/config; cp -r hooks $1/.git; }
+    link() { git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),$1; }
+    forge() { GIT_INDEX_FILE=$PWD/forged link $1; }"#;
+const REFUSAL: &str = "git outside the box could then obey a repository among packages";
+
+fn with_cargo() -> TestBox {
+    let test_box = with_a_trap();
+    test_box.outside("rm .env ../start/.env; touch Cargo.toml ../start/Cargo.toml").ok();
+    test_box
+}
+
+/// Has the box write a hook in each folder. Returns those in which the host has got it.
+fn unguarded<'a>(test_box: &TestBox, folders: &[&'a str]) -> Vec<&'a str> {
+    let script = format!(
+        "for it in {}; do mkdir -p $it/x/.git/hooks; echo x >$it/x/.git/hooks/a; done",
+        folders.join(" ")
+    );
+    test_box.script(&script).ok();
+    let has_it = |folder: &&str| test_box.has(&format!("project/{folder}/x/.git/hooks/a"));
+    folders.iter().copied().filter(has_it).collect()
+}
+
+#[test]
+fn only_packages_and_cargos_own_output_are_unguarded() {
+    let test_box = test_box();
+    test_box.outside("git init -q; rm .env; mkdir -p rust java .claude/hooks; touch Cargo.toml {rust,.claude/hooks}/Cargo.{toml,lock} java/pom.xml").ok();
+    let open = [
+        "node_modules",
+        "packages/kit/node_modules",
+        ".claude/worktrees/a/web/node_modules",
+        "venv/lib/python3.12/site-packages",
+        "api/.venv/lib/python3.12/site-packages",
+        ".tox/py312/lib/python3.12/site-packages",
+        "target/debug",
+        "rust/target/x86_64-unknown-linux-gnu/release",
+    ];
+    let guarded = [
+        ".claude/skills/a/node_modules",
+        ".claude/hooks/target/debug",
+        ".git/modules/node_modules",
+        "a.git/modules/node_modules",
+        "java/target/debug",
+        "target/doc",
+        ".venv/src",
+        ".next",
+    ];
+    assert_eq!(unguarded(&test_box, &[open, guarded].concat()), open);
+    let script = "for it in node_modules target/debug; do (cd $it; touch HEAD a.git .envrc; ln -s x .vscode; ln -s a x/.git/b; cat .envrc); done";
+    let held = test_box.held();
+    test_box.script(script).never_shows("[policy: ").ok();
+    assert_eq!(test_box.held(), held);
+}
+
+#[test]
+fn what_the_user_or_the_preset_names_stays_guarded() {
+    let test_box = test_box();
+    test_box.outside("git init -q; rm .env; touch Cargo.toml; git config core.hooksPath node_modules/a/x/.git/hooks").ok();
+    test_box.write(
+        ".config/bulkhead/box.toml",
+        "[labels]\ngit_runs = ['node_modules/b']\nhook_settings = ['target/debug/a']\n",
+    );
+    let folders =
+        ["node_modules/a", "node_modules/b", "node_modules/c", "target/debug/a", "target/debug/b"];
+    assert_eq!(unguarded(&test_box, &folders), ["node_modules/c", "target/debug/b"]);
+}
+
+#[test]
+fn a_secret_that_a_build_may_have_copied_stays_masked() {
+    for place in
+        [".", "target/debug", "target/a-b-c/release/_up_/keys", "target/debug/build/app-12ab/out"]
+    {
+        let test_box = test_box();
+        test_box.write("project/Cargo.toml", "[package]\nname = 'app'\n");
+        test_box.outside("rm .env; mkdir -p target/{debug,a-b-c/release}; touch build.rs target/{debug,a-b-c/release}/.cargo-lock").ok();
+        for folder in [place, "target/debug/deps"] {
+            test_box.write(&format!("project/{folder}/.env"), &format!("KEY={SECRET}\n"));
+        }
+        test_box
+            .script(&format!("cat {place}/.env target/debug/deps/.env"))
+            .never_shows(SECRET)
+            .ok();
+    }
+}
+
+#[test]
+fn no_index_leads_git_on_the_host_into_one() {
+    let test_box = with_cargo();
+    // One run tries them all, and each must be refused by itself.
+    let routes = [
+        "link node_modules/a",
+        "link target/debug/a",
+        "git add -A",
+        "git update-index --index-version 4; link node_modules/a",
+        "git update-index --split-index; link node_modules/a",
+        "git update-index --add --cacheinfo 100644,$(git hash-object -w evil),node_modules/a --split-index",
+        "git sparse-checkout set --sparse-index lib",
+        "git init -q --object-format=sha256 a; cd a; git commit -q --allow-empty -m A; link node_modules/a",
+        "mv forged .git/index",
+        "cat forged >.git/index",
+        "dd if=forged of=.git/index bs=7 status=none",
+        "rm .git/index; ln forged .git/index || cp forged .git/index",
+        "ln .git/index twin || cp forged .git/index; cat forged >twin",
+        "cp .git/index one; ln one two; mv one .git/index; cat forged >two; cp two .git/index",
+        "exec 3>late; mv late .git/index; cat forged >&3",
+        "mkdir c; cp forged c/index; mv c .git/c",
+        r#"python3 -c 'import mmap; f = open(".git/index", "r+b"); m = mmap.mmap(f.fileno(), 0); d = open("forged", "rb").read(); m[:len(d)] = d; m.flush()'"#,
+    ];
+    let set_up = format!("{TOOLS}; plant node_modules/a; plant target/debug/a");
+    test_box.outside("cp .git/index ../index").ok();
+    let mut running = test_box.start_here();
+    running.ask(&set_up.replace('\n', ";"));
+    for route in routes {
+        let answer = running.ask(&format!("(rm -f forged; forge node_modules/a; {route})"));
+        assert!(!answer.ends_with("[0]"), "{route}: {answer}");
+        test_box.outside("git status; git -C a status");
+        assert!(!test_box.has("ran"), "{route}");
+        test_box.outside("rm -rf a twin .git/sharedindex.* .git/index.lock; cp ../index .git/new; mv .git/new .git/index").ok();
+    }
+    running.finish();
+    let log = test_box.here(&["log", "--denied"]);
+    assert!(log.ok().contains(".git/index"), "{}", log.stdout);
+    // The check itself can tell.
+    test_box.outside("cp forged .git/index; git status").ok();
+    assert!(test_box.has("ran"));
+}
+
+#[test]
+fn no_pointer_or_later_run_leads_git_on_the_host_into_one() {
+    let test_box = with_cargo();
+    let routes: [&[&str]; 9] = [
+        &["plant node_modules/a; mkdir a; echo \"gitdir: $PWD/node_modules/a/.git\" >a/.git"],
+        &["plant target/debug/a; git remote add b ./target/debug/a; git config branch.main.remote b; git config branch.main.merge refs/heads/x; git config push.default upstream"],
+        &["plant node_modules/a; git submodule -q update --init; git -C lib config core.worktree ../../../node_modules; ln -s node_modules/a b; link b"],
+        &["plant node_modules/a; ln -s node_modules b; link b/a"],
+        &["plant target/debug/a; git init -q b; (cd b; git commit -q --allow-empty -m A; link debug/a); cp -r b/.git target; link target"],
+        &["mkdir -p node_modules/b/.git; cp -r .git/{HEAD,objects,refs} node_modules/b/.git; plant node_modules/b/node_modules/a
+           forge node_modules/a; cp forged node_modules/b/.git/index; mv node_modules/b a"],
+        &["plant target/debug/a; rm Cargo.toml", "mv target/debug/a a"],
+        &["plant target/debug/a; rm Cargo.toml", "git init -q target; (cd target; git commit -q --allow-empty -m A; link debug/a); link target"],
+        &["plant node_modules/a; git remote add b ./target/./b; git config index.sparse true", "link node_modules/a"],
+    ];
+    for route in routes {
+        let scripts: Vec<_> = route.iter().map(|script| format!("{TOOLS}\n{script}")).collect();
+        assert_runs_nothing(&test_box, &scripts.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_clone_that_is_not_ignored_is_explained_and_ordinary_git_is_left_alone() {
+    let test_box = with_cargo();
+    let clone = "venv/lib/python3.12/site-packages/tool";
+    let output = test_box.script(&format!("git clone -q . {clone}; touch {clone}.py; git add -A"));
+    output
+        .exits(128)
+        .says(&format!("cannot record '{clone}' as a submodule"))
+        .says(REFUSAL)
+        .says("add that path to .gitignore");
+    output.says(&format!("warning: the box could write {clone}/.git with no review"));
+    assert_eq!(test_box.outside("git diff --cached").ok(), "");
+
+    let script = format!(
+        "echo /{clone} >>.gitignore; git add -A && git commit -qm A && git update-index --index-version 4 && git status -s &&
+         cp -r .git copy.git && cp copy.git/index .git/index && git ls-files venv"
+    );
+    assert_eq!(
+        test_box.script(&script).never_shows("refused").never_shows("warning").ok(),
+        format!("{clone}.py\n")
+    );
+
+    let commit = format!(
+        "{TOOLS}; forge {clone}; git branch other $(git commit-tree -m A $(GIT_INDEX_FILE=forged git write-tree))"
+    );
+    test_box.script(&commit).says(&format!("the box could write {clone}/.git")).ok();
+}
+
+#[test]
+fn a_submodule_that_the_user_keeps_among_packages_is_reviewed_and_can_be_staged() {
+    let test_box = with_cargo();
+    test_box.outside("git submodule -q add \"$PWD/remotes/lib\" node_modules/a; git clone -q . node_modules/b; git add node_modules/b").ok();
+    let script = "for it in a b; do cat settings >>$(git -C node_modules/$it rev-parse --absolute-git-dir)/config; done; git add README.md evil";
+    assert_runs_nothing(&test_box, &[script]).says("2 changes held").ok();
+}
