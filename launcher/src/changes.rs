@@ -10,7 +10,7 @@ use bulkhead_changes::snapshot::{self, SnapshotError};
 use bulkhead_changes::{Change, FileChange, Kind, Overview, Run, RunRecord, Timeline};
 use bulkhead_config::Config;
 use bulkhead_preset::Preset;
-use bulkhead_proto::text::{self, as_text, printable};
+use bulkhead_proto::text::{self, as_text};
 use bulkhead_review::Reviewer;
 
 use crate::Result;
@@ -120,7 +120,7 @@ pub(crate) fn stray_warning(
     // The search lists the work tree, which a run that has changed nothing is spared.
     let may_have_changed = run.folder().exists() || !config.undo.is_enabled;
     let strays = (preset.unreviewed.is_some() && may_have_changed).then(|| reviewer.strays())?;
-    let first = printable(&shown(strays.first()?, run));
+    let first = text::printable(&shown(strays.first()?, run));
     let more =
         if strays.len() > 1 { format!(" and {} more", strays.len() - 1) } else { String::new() };
     Some(format!(

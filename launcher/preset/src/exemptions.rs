@@ -31,7 +31,7 @@ const REACH_PACKAGES: [&str; 5] =
 /// Where agents keep their worktrees.
 pub(crate) const WORKTREES: [&str; 2] = [".claude/worktrees", ".worktrees"];
 /// A glob for a name that neither starts with a dot, as a folder of settings does, nor ends like a git folder's.
-const PLAIN: &str = "{[!.],[!.]*{[!tT/],[!iI/]t,[!gG/]it}}";
+const PLAIN: &str = "{[!.],[!.]{t,it,*{[!tT/],[!iI/][tT],[!gG/]it}}}";
 /// How many such folders may lie above a folder of packages or a virtual environment.
 const MAX_DEPTH: usize = 5;
 

@@ -35,6 +35,7 @@ fn only_packages_and_cargos_own_output_are_unguarded() {
     let open = [
         "node_modules",
         "packages/kit/node_modules",
+        "a/b/client/unit/example.com/node_modules",
         ".claude/worktrees/a/web/node_modules",
         "venv/lib/python3.12/site-packages",
         "api/.venv/lib/python3.12/site-packages",
@@ -107,7 +108,7 @@ fn no_index_leads_git_on_the_host_into_one() {
         "cat forged >.git/index",
         "dd if=forged of=.git/index bs=7 status=none",
         "rm .git/index; ln forged .git/index || cp forged .git/index",
-        "ln .git/index twin || cp forged .git/index; cat forged >twin",
+        "ln .git/index twin && cat forged >twin",
         "cp .git/index one; ln one two; mv one .git/index; cat forged >two; cp two .git/index",
         "exec 3>late; mv late .git/index; cat forged >&3",
         "mkdir c; cp forged c/index; mv c .git/c",
@@ -185,6 +186,6 @@ fn a_clone_that_is_not_ignored_is_explained_and_ordinary_git_is_left_alone() {
 fn a_submodule_that_the_user_keeps_among_packages_is_reviewed_and_can_be_staged() {
     let test_box = with_cargo();
     test_box.outside("git submodule -q add \"$PWD/remotes/lib\" node_modules/a; git clone -q . node_modules/b; git add node_modules/b").ok();
-    let script = "for it in a b; do cat settings >>$(git -C node_modules/$it rev-parse --absolute-git-dir)/config; done; git add README.md evil";
+    let script = "for it in a b; do cat settings >>\"$(git -C node_modules/$it rev-parse --absolute-git-dir)/config\"; done; git add README.md evil";
     assert_runs_nothing(&test_box, &[script]).says("2 changes held").ok();
 }
