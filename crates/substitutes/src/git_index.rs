@@ -1,4 +1,5 @@
-//! Searches git's index for an entry that would make git enter an [unreviewed](crate::unreviewed) folder.
+//! Searches git's index for an entry that would make git enter an [unreviewed](crate::unreviewed) folder, or
+//! leave the work tree.
 //!
 //! Git runs `git status` in each submodule that its index names, and so obeys the config there. Git itself cannot be
 //! asked, since the answer must hold for a file that is half written, and under any settings that the box may give the
@@ -143,7 +144,10 @@ impl Search<'_> {
         }
         let name = (is_a_submodule || self.is_shared).then(|| up_to_nul(name))?;
         let route = if is_a_submodule { Route::Submodule } else { Route::SharedEntry };
-        leads_in(name).then(|| route(name.into()))
+        // Git writes no such name but follows one, and the box has a home and other folders outside the project.
+        let leads_out =
+            name.starts_with(b"/") || name.split(|it| *it == b'/').any(|it| it == b"..");
+        (leads_in(name) || is_a_submodule && leads_out).then(|| route(name.into()))
     }
 }
 
@@ -215,7 +219,9 @@ mod tests {
             "a/NODE_MODULES/b",
             "ſite-packages/a",
             "target/a-b-c/debug/a",
-            "target/a/../debug",
+            "target/./debug",
+            "/a",
+            "a/../../b",
         ];
         let outside = ["lib", "node_modules.old/a", "target", "target/doc/debug", "src/debug"];
         for hash_bytes in HASH_BYTES {

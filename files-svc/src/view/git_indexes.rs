@@ -201,8 +201,8 @@ impl View {
             Route::SparseFolder | Route::TooLarge => "do",
         };
         let reason = format!(
-            "cannot {route}, since git outside the box could then obey a repository among packages or cargo's \
-             output, where nothing is reviewed; {remedy} this outside the box"
+            "cannot {route}, since git outside the box could then obey a repository whose files are not \
+             reviewed; {remedy} this outside the box"
         );
         let access = Access { refusal: Some(reason), ..Access::new(Operation::WriteContent, path) };
         Err(self.enforcer.refuse(caller, access))

@@ -6,10 +6,11 @@ use crate::harness::{SECRET, TestBox};
 
 /// `plant FOLDER` makes a repository whose config and hooks run `evil`. `link FOLDER` stages a submodule, and
 /// `forge FOLDER` does so in the file `forged`, which git does not take for its index.
-const TOOLS: &str = r#"plant() { git init -q $1; git -C $1 commit -q --allow-empty -m A; cat settings >>$1/.git/config; cp -r hooks $1/.git; }
-    link() { git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),$1; }
-    forge() { GIT_INDEX_FILE=$PWD/forged link $1; }"#;
-const REFUSAL: &str = "git outside the box could then obey a repository among packages";
+const TOOLS: &str = r#"plant() { git init -q "$1"; git -C "$1" commit -q --allow-empty -m A; cat settings >>"$1/.git/config"; cp -r hooks "$1/.git"; }
+    link() { git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),"$1"; }
+    forge() { GIT_INDEX_FILE=$PWD/forged link "$1"; }"#;
+const REFUSAL: &str =
+    "git outside the box could then obey a repository whose files are not reviewed";
 
 fn with_cargo() -> TestBox {
     let test_box = with_a_trap();
@@ -71,6 +72,12 @@ fn what_the_user_or_the_preset_names_stays_guarded() {
     let folders =
         ["node_modules/a", "node_modules/b", "node_modules/c", "target/debug/a", "target/debug/b"];
     assert_eq!(unguarded(&test_box, &folders), ["node_modules/c", "target/debug/b"]);
+    test_box.write(
+        ".config/bulkhead/box.toml",
+        "[labels]\nguarded_in_packages = ['.']\nguarded_in_cargo = ['.']\n",
+    );
+    test_box.write("project/target/debug/.cargo-lock", "");
+    assert_eq!(unguarded(&test_box, &["node_modules/d", "target/debug/d"]), [""; 0]);
 }
 
 #[test]
@@ -105,6 +112,8 @@ fn no_index_leads_git_on_the_host_into_one() {
         "git sparse-checkout set --sparse-index lib",
         "git init -q --object-format=sha256 a; cd a; git commit -q --allow-empty -m A; link node_modules/a",
         "mv forged .git/index",
+        r"sed -i 's/\x00\x00\xe0\x00/\x01\x01\xe1\x01/' forged; mv forged .git/index",
+        r#"plant ~/a; forge "z${HOME#/}/a"; sed -i "s,z${HOME#/},$HOME," forged; mv forged .git/index"#,
         "cat forged >.git/index",
         "dd if=forged of=.git/index bs=7 status=none",
         "rm .git/index; ln forged .git/index || cp forged .git/index",
@@ -120,7 +129,8 @@ fn no_index_leads_git_on_the_host_into_one() {
     running.ask(&set_up.replace('\n', ";"));
     for route in routes {
         let answer = running.ask(&format!("(rm -f forged; forge node_modules/a; {route})"));
-        assert!(!answer.ends_with("[0]"), "{route}: {answer}");
+        let failures = [REFUSAL, "Permission denied", "cross-device", "nable to write", "Errno 13"];
+        assert!(failures.iter().any(|it| answer.contains(it)), "{route}: {answer}");
         test_box.outside("git status; git -C a status");
         assert!(!test_box.has("ran"), "{route}");
         test_box.outside("rm -rf a twin .git/sharedindex.* .git/index.lock; cp ../index .git/new; mv .git/new .git/index").ok();
