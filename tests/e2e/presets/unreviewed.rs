@@ -54,7 +54,7 @@ fn only_packages_and_cargos_own_output_are_unguarded() {
         ".venv/src",
         ".next",
     ];
-    assert_eq!(unguarded(&test_box, &[open, guarded].concat()), open);
+    assert_eq!(unguarded(&test_box, &[open.as_slice(), &guarded].concat()), open);
     let script = "for it in node_modules target/debug; do (cd $it; touch HEAD a.git .envrc; ln -s x .vscode; ln -s a x/.git/b; cat .envrc); done";
     let held = test_box.held();
     test_box.script(script).never_shows("[policy: ").ok();
