@@ -21,8 +21,12 @@ impl Strays {
     /// Takes a path that git has in its index or in a commit, or would add.
     pub fn note(&mut self, repository: &Repository, path: &Path) {
         if leads_in(&bytes(path)) {
-            let entry = repository.top.join(path).join(".git");
-            self.0.extend(entry.symlink_metadata().is_ok().then_some(entry));
+            let folder = repository.top.join(path);
+            let entry = folder.join(".git");
+            // Git stages a link as a link.
+            self.0.extend(
+                (!folder.is_symlink() && entry.symlink_metadata().is_ok()).then_some(entry),
+            );
         }
     }
 

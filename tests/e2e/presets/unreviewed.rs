@@ -56,7 +56,7 @@ fn only_packages_and_cargos_own_output_are_unguarded() {
     ];
     assert_eq!(unguarded(&test_box, &[open.as_slice(), &guarded].concat()), open);
     let script = "for it in node_modules target/debug; do (cd $it; touch HEAD a.git .envrc; ln -s x .vscode; ln -s a x/.git/b; cat .envrc); done";
-    let held = test_box.held();
+    let held = test_box.write("project/target/debug/.cargo-lock", "").held();
     test_box.script(script).never_shows("[policy: ").ok();
     assert_eq!(test_box.held(), held);
 }
@@ -109,7 +109,6 @@ fn no_index_leads_git_on_the_host_into_one() {
         "git update-index --index-version 4; link node_modules/a",
         "git update-index --split-index; link node_modules/a",
         "git update-index --add --cacheinfo 100644,$(git hash-object -w evil),node_modules/a --split-index",
-        "git sparse-checkout set --sparse-index lib",
         "git init -q --object-format=sha256 a; cd a; git commit -q --allow-empty -m A; link node_modules/a",
         "mv forged .git/index",
         r"sed -i 's/\x00\x00\xe0\x00/\x01\x01\xe1\x01/' forged; mv forged .git/index",
@@ -122,6 +121,7 @@ fn no_index_leads_git_on_the_host_into_one() {
         "exec 3>late; mv late .git/index; cat forged >&3",
         "mkdir c; cp forged c/index; mv c .git/c",
         r#"python3 -c 'import mmap; f = open(".git/index", "r+b"); m = mmap.mmap(f.fileno(), 0); d = open("forged", "rb").read(); m[:len(d)] = d; m.flush()'"#,
+        "git sparse-checkout set --sparse-index other",
     ];
     let set_up = format!("{TOOLS}; plant node_modules/a; plant target/debug/a");
     test_box.outside("cp .git/index ../index").ok();
