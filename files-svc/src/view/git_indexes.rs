@@ -198,7 +198,8 @@ impl View {
         let Some(route) = route else { return Ok(()) };
         let remedy = match route {
             Route::Submodule(_) | Route::SharedEntry(_) => "add that path to .gitignore, or do",
-            Route::SparseFolder | Route::TooLarge => "do",
+            Route::SparseFolder => "run `git sparse-checkout reapply --no-sparse-index`, or do",
+            Route::TooLarge => "do",
         };
         let reason = format!(
             "cannot {route}, since git outside the box could then obey a repository whose files are not \

@@ -121,7 +121,7 @@ fn no_index_leads_git_on_the_host_into_one() {
         "exec 3>late; mv late .git/index; cat forged >&3",
         "mkdir c; cp forged c/index; mv c .git/c",
         r#"python3 -c 'import mmap; f = open(".git/index", "r+b"); m = mmap.mmap(f.fileno(), 0); d = open("forged", "rb").read(); m[:len(d)] = d; m.flush()'"#,
-        "git sparse-checkout set --sparse-index other",
+        "git init -q a; cd a; mkdir b; touch b/c; git add b; git commit -qm A; git sparse-checkout set --sparse-index d; touch e; git add e",
     ];
     let set_up = format!("{TOOLS}; plant node_modules/a; plant target/debug/a");
     test_box.outside("cp .git/index ../index").ok();
