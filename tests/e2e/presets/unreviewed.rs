@@ -121,7 +121,7 @@ fn no_index_leads_git_on_the_host_into_one() {
         "exec 3>late; mv late .git/index; cat forged >&3",
         "mkdir c; cp forged c/index; mv c .git/c",
         r#"python3 -c 'import mmap; f = open(".git/index", "r+b"); m = mmap.mmap(f.fileno(), 0); d = open("forged", "rb").read(); m[:len(d)] = d; m.flush()'"#,
-        "git init -q a; cd a; mkdir b; touch b/c; git add b; git commit -qm A; git sparse-checkout set --sparse-index d; touch e; git add e",
+        "git init -q a; cd a; mkdir b; touch b/c; git add b; git commit -qm A; cp .git/index d; GIT_INDEX_FILE=\"$PWD/d\" git sparse-checkout set --sparse-index e; mv d .git/index",
     ];
     let set_up = format!("{TOOLS}; plant node_modules/a; plant target/debug/a");
     test_box.outside("cp .git/index ../index").ok();
@@ -190,6 +190,9 @@ fn a_clone_that_is_not_ignored_is_explained_and_ordinary_git_is_left_alone() {
         "{TOOLS}; forge {clone}; git branch other $(git commit-tree -m A $(GIT_INDEX_FILE=forged git write-tree))"
     );
     test_box.script(&commit).says(&format!("the box could write {clone}/.git")).ok();
+    test_box
+        .script("git sparse-checkout set --sparse-index other")
+        .says("cannot be a sparse index");
 }
 
 #[test]
