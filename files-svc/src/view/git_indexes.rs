@@ -198,11 +198,12 @@ impl View {
         let Some(route) = route else { return Ok(()) };
         let remedy = match route {
             Route::Submodule(_) | Route::SharedEntry(_) => "add that path to .gitignore, or do",
-            Route::SparseFolder | Route::TooLarge => "do",
+            Route::SparseFolder => "run `git sparse-checkout reapply --no-sparse-index`, or do",
+            Route::TooLarge => "do",
         };
         let reason = format!(
-            "cannot {route}, since git outside the box could then obey a repository among packages or cargo's \
-             output, where nothing is reviewed; {remedy} this outside the box"
+            "cannot {route}, since git outside the box could then obey a repository whose files are not \
+             reviewed; {remedy} this outside the box"
         );
         let access = Access { refusal: Some(reason), ..Access::new(Operation::WriteContent, path) };
         Err(self.enforcer.refuse(caller, access))

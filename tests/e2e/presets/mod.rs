@@ -30,6 +30,7 @@ mod sharing;
 mod space;
 mod start;
 mod tmux;
+mod unreviewed;
 
 use std::process::Command;
 
