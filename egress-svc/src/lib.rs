@@ -23,6 +23,7 @@ mod framing;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod gateway;
+mod gathering;
 mod git;
 mod headers;
 mod http1;

@@ -7,8 +7,10 @@ pub use bulkhead_checkpoint::UNMEASURED_BYTES;
 /// The size of a request's or a reply's head, and of its trailers.
 pub const HEAD_BYTES: usize = 64 << 10;
 pub const HEADERS: usize = 256;
-/// What one direction of one connection, or of one HTTP/2 stream, buffers before it stops reading.
+/// What one direction of one HTTP/2 stream buffers before it stops reading.
 pub const BUFFER_BYTES: usize = 128 << 10;
+/// What a connection's socket, its TLS and its HTTP/1 each buffer at most, which they do only for a large body.
+pub const BULK_BUFFER_BYTES: usize = 512 << 10;
 /// What is read from a socket in one call, or written to one by HTTP/2.
 pub const SOCKET_BYTES: usize = 64 << 10;
 /// Like `BUFFER_BYTES`, for a tunnel that is relayed unread.

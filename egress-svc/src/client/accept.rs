@@ -15,6 +15,7 @@ use tokio_rustls::LazyConfigAcceptor;
 
 use super::session::Session;
 use crate::decider::Decider;
+use crate::gathering::Gathering;
 use crate::peer::Peer;
 use crate::refusal::{HardDeny, Refusal};
 use crate::target::{Origin, Scope, Server};
@@ -23,6 +24,8 @@ use crate::{BoxError, ReplyBody, Stream, limits};
 
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
+/// Enough of a connection's first bytes to tell its protocol.
+const TELLING_BYTES: usize = 4;
 
 /// How the gateway learned which host a client wants.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,7 +40,8 @@ enum HostSource {
 /// Serves a connection to the proxy's own port.
 pub async fn to_proxy(peer: Arc<Peer>, stream: TcpStream) {
     let upstreams = peer.upstreams();
-    Session::new(peer, Scope::Proxy, upstreams).serve(Box::new(stream), Version::HTTP_11).await;
+    let stream = Box::new(Gathering::new(stream));
+    Session::new(peer, Scope::Proxy, upstreams).serve(stream, Version::HTTP_11).await;
 }
 
 /// Serves a connection that ignored the proxy variables and was redirected to the gateway.
@@ -54,7 +58,8 @@ pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
         Server { host: name.unwrap_or_else(|| dialled.ip().to_string()), port: dialled.port() };
     if !peer.gateway.is_opaque_tunnel(&server) {
         let upstreams = peer.upstreams();
-        return intercept(peer, Box::new(stream), server, host_source, upstreams).await;
+        let stream = Box::new(Gathering::new(stream));
+        return intercept(peer, stream, server, host_source, upstreams).await;
     }
     let open = async {
         let decider = peer.decider(None)?;
@@ -152,7 +157,7 @@ async fn detect_protocol(
     server: &Server,
     host_source: HostSource,
 ) -> Result<(Box<dyn Stream>, Version, Scope), BoxError> {
-    let mut stream = BufReader::with_capacity(crate::limits::SOCKET_BYTES, stream);
+    let mut stream = BufReader::with_capacity(TELLING_BYTES, stream);
     // In many other protocols the server speaks first, and its client would wait for ever.
     let limits = &peer.gateway.limits;
     let time_limit = if matches!(server.port, 80 | 443) { limits.idle } else { limits.silence };
@@ -192,9 +197,10 @@ async fn terminate_tls(
         Some(Ok(name)) if host_source == HostSource::Address || name == server.host => name,
         Some(_) => return Err(refuse(peer, server, HardDeny::Authority).await),
     };
-    let stream = handshake
+    let mut stream = handshake
         .into_stream(peer.gateway.authority.server_config(&host, SystemTime::now())?)
         .await?;
+    stream.get_mut().1.set_buffer_limit(Some(limits::BULK_BUFFER_BYTES));
     let version = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         Version::HTTP_2
     } else {

@@ -67,7 +67,7 @@ impl Session {
             .header_read_timeout(idle)
             .max_headers(limits::HEADERS)
             .max_header_size(limits::HEAD_BYTES)
-            .max_buf_size(limits::BUFFER_BYTES)
+            .max_buf_size(limits::BULK_BUFFER_BYTES)
             .preserve_header_case(true)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(stream), service);

@@ -249,7 +249,7 @@ async fn start_http1(stream: Box<dyn Stream>) -> hyper::Result<Sender> {
         .allow_spaces_after_header_name_in_responses(true)
         .max_headers(limits::HEADERS)
         .max_header_size(limits::HEAD_BYTES)
-        .max_buf_size(limits::BUFFER_BYTES)
+        .max_buf_size(limits::BULK_BUFFER_BYTES)
         .handshake(TokioIo::new(stream))
         .await?;
     tokio::spawn(connection.with_upgrades());

@@ -13,12 +13,13 @@ use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::connections::SocketHandle;
+use crate::gathering::Gathering;
 use crate::limits;
 
 /// A socket can be shut down by a revocation, and counts against the limit, for exactly as long as
 /// it is open.
 pub struct Socket {
-    stream: TcpStream,
+    stream: Gathering,
     handle: Arc<OwnedFd>,
     _slot: OwnedSemaphorePermit,
 }
@@ -30,7 +31,8 @@ impl Socket {
         // A reply has no deadline, so this is what ends the wait for a server that has vanished.
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, limits::PROBE_AFTER)?;
-        Ok(Self { handle: stream.as_fd().try_clone_to_owned()?.into(), stream, _slot: slot })
+        let handle = stream.as_fd().try_clone_to_owned()?.into();
+        Ok(Self { handle, stream: Gathering::new(stream), _slot: slot })
     }
 
     pub fn socket_handle(&self) -> SocketHandle {
@@ -38,10 +40,10 @@ impl Socket {
     }
 
     pub fn has_nothing_to_read(&self) -> bool {
-        self.stream.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        self.stream.has_nothing_to_read()
     }
 
-    fn stream(self: Pin<&mut Self>) -> Pin<&mut TcpStream> {
+    fn stream(self: Pin<&mut Self>) -> Pin<&mut Gathering> {
         Pin::new(&mut self.get_mut().stream)
     }
 }

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
-use tokio::io::BufReader;
 use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::certificates::crypto_provider;
-use crate::{BoxError, Stream};
+use crate::{BoxError, Stream, limits};
 
 pub struct Trust {
     extra: RootCertStore,
@@ -38,13 +37,13 @@ impl Trust {
         host: &str,
         stream: S,
         offers_http2: bool,
-    ) -> Result<TlsStream<BufReader<S>>, BoxError> {
+    ) -> Result<TlsStream<S>, BoxError> {
         let connector = self.connector.get_or_try_init(|| self.load()).await?;
         let protocols = offers_http2.then_some("h2").into_iter().chain(["http/1.1"]);
         let connector = connector.with_alpn(protocols.map(Vec::from).collect());
-        // By itself, TLS reads one record at a time.
-        let stream = BufReader::with_capacity(crate::limits::SOCKET_BYTES, stream);
-        Ok(connector.connect(ServerName::try_from(host.to_owned())?, stream).await?)
+        let mut stream = connector.connect(ServerName::try_from(host.to_owned())?, stream).await?;
+        stream.get_mut().1.set_buffer_limit(Some(limits::BULK_BUFFER_BYTES));
+        Ok(stream)
     }
 
     async fn load(&self) -> Result<TlsConnector, BoxError> {
