@@ -34,6 +34,8 @@ mod handles;
 mod hard_links;
 #[cfg(target_os = "linux")]
 mod journal;
+#[cfg(target_os = "linux")]
+mod late_close;
 mod leases;
 #[cfg(target_os = "linux")]
 mod lock_queue;
@@ -96,6 +98,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
         }
         view.finish_reviews();
         view.finish_saving();
+        view.prepare_to_exit();
         return Ok(());
     }
     calls::start(setup, bus, launch.descriptors)?;

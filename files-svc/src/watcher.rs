@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::sync::Mutex;
@@ -77,6 +77,12 @@ impl Watcher {
             watches.node_of.remove(&watch);
             // The watch of a deleted folder is gone already.
             let _ = inotify::remove_watch(inotify, watch);
+        }
+    }
+
+    pub fn close_after_exit(&self) {
+        if let Some(inotify) = &self.inotify {
+            crate::late_close::after_exit(inotify.as_fd());
         }
     }
 

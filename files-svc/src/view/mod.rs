@@ -129,6 +129,10 @@ impl View {
         })
     }
 
+    pub fn prepare_to_exit(&self) {
+        self.watcher.close_after_exit();
+    }
+
     pub fn forget(&self, node: u64, lookups: u64) {
         let mut nodes = lock(&self.nodes);
         let forgotten = nodes.forget(node, lookups).inspect(|_| self.watcher.unwatch(node));
