@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::thread::{Builder, ScopedJoinHandle};
 use std::time::Duration;
 
+use bulkhead_bus::proto::decider_setup::Label;
 use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
 use bulkhead_bus::{Channel, Endpoint};
@@ -146,18 +147,23 @@ impl Run<'_> {
         if !setup.home.starts_with('/') {
             return Err(StartError::RelativeHome(setup.home.clone()).into());
         }
-        let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?
+        // Loading the policy needs only the labels' names, so their patterns are compiled meanwhile.
+        let name_only = |label: &Label| Label { name: label.name.clone(), ..Label::default() };
+        let names: Vec<_> = setup.labels.iter().map(name_only).collect();
+        let vocabulary = Vocabulary::new(&setup.home, &names, &setup.fields)?
             .with_scores(&setup.scores)
             .with_servers(&setup.mcp_servers)?;
         // The box's start waits for these, so they run at once. The policy needs the processor, and
         // the rest mostly the disk.
-        let (policy, store, endpoints) = std::thread::scope(|scope| {
-            let opening = Builder::new()
-                .name("open".into())
-                .spawn_scoped(scope, || (self.open_store(), self.listeners.listen(setup)));
+        let (policy, (store, endpoints, labels)) = std::thread::scope(|scope| {
+            let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {
+                let store = self.open_store();
+                (store, self.listeners.listen(setup), vocabulary.replace_labels(&setup.labels))
+            });
             let policy = self.load_policy(&setup.policy.clone().unwrap_or_default(), &vocabulary);
-            join(opening).map(|(store, endpoints)| (policy, store, endpoints))
+            join(opening).map(|opened| (policy, opened))
         })?;
+        labels?;
         let (mut policy, mut warnings) = policy?;
         let store = store?;
         let endpoints = endpoints?;

@@ -65,6 +65,9 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     if launch.setup.restarts > 0 {
         checkpoint.adopt_sandboxes()?;
     }
+    // The first sandbox is being built meanwhile.
+    let connecting = Arc::clone(&checkpoint);
+    spawn("connect", move || connecting.bus.connect_ahead())?;
     let probed = Arc::clone(&checkpoint);
     let for_notices = Arc::clone(&checkpoint);
     service::set_probe(move || drop(probed.sandboxes.all()));

@@ -75,6 +75,13 @@ impl Client {
         Ok(Self { session, next_ask: AtomicU64::new(0), waiters: Arc::default() })
     }
 
+    /// Waits for the decider and connects to its bus, which the first call would otherwise wait for.
+    pub fn connect_ahead(&self) {
+        if let Ok(decider) = self.session.wait_for_decider() {
+            decider.dial_ahead();
+        }
+    }
+
     /// Tells the decider that a connection has ended. No ask that names it may still be waiting for
     /// its verdict.
     pub fn release(&self, connection: u64) {

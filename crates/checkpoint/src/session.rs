@@ -185,6 +185,15 @@ impl DeciderConnection {
         }
     }
 
+    /// If this fails, the next call dials for itself and reports the cause.
+    pub fn dial_ahead(&self) {
+        if let Ok(socket) = self.dial()
+            && let Some(sockets) = &mut *lock(&self.sockets)
+        {
+            sockets.idle.push(socket);
+        }
+    }
+
     fn receive_revocations(&self, on_revoke: &impl Fn(Revocation)) {
         while let Ok(ToCheckpoint { body }) = self.channel.receive() {
             if let Some(to_checkpoint::Body::Close(close)) = body {
