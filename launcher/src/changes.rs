@@ -12,6 +12,7 @@ use bulkhead_config::Config;
 use bulkhead_proto::text::{self, as_text};
 
 use crate::Result;
+use crate::context::LaunchContext;
 use crate::plan::Plan;
 
 const FILES_SHOWN: usize = 6;
@@ -85,13 +86,20 @@ pub(crate) fn take_snapshot(config: &Config, run: &Run) -> Result<Vec<String>> {
     }
 }
 
+/// Makes the stores that the files checkpoint's sandbox mounts.
+pub(crate) fn create_stores(context: &LaunchContext<'_>) -> std::io::Result<()> {
+    if let Some(run) = context.saved_run() {
+        DirBuilder::new().recursive(true).mode(0o700).create(run.store().folder())?;
+    }
+    context.substitutes().map_or(Ok(()), |store| store.create())
+}
+
 /// Called by the supervisor before the files checkpoint is given this plan.
 pub(crate) fn list_run(plan: &Plan<'_>) -> Result<()> {
     let Some(mut run) = plan.context.run.clone() else { return Ok(()) };
     if plan.context.saved_run().is_some() {
         run.record.roots = plan.governed.iter().map(Into::into).collect();
         run.record.left_out.clone_from(&plan.left_out);
-        DirBuilder::new().recursive(true).mode(0o700).create(run.store().folder())?;
     }
     Ok(run.save().map(drop)?)
 }

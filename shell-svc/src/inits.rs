@@ -82,7 +82,8 @@ impl Checkpoint {
         let (built, channel) = ask_launcher(&launcher, &request)?;
         let channel =
             channel.ok_or_else(|| SandboxError::NotBuilt(built.refused.unwrap_or_default()))?;
-        self.register(place, request.id, channel)
+        // One that was built ahead has an id of its own.
+        self.register(place, built.id, channel)
     }
 
     /// Takes over the sandboxes of the checkpoint that this one replaces.

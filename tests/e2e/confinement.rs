@@ -210,18 +210,38 @@ fn a_service_can_limit_and_signal_only_itself() {
     assert_eq!(queue_limit(processes::supervisor(running.pid())), queue_limit(running.pid()));
 }
 
+/// Runs a box as root, with an `/etc` that exists only in the test's own namespace. Once the box runs, the host makes
+/// the `change`, in which `$1` is the secret, and the box then reads the `files`. The host's own root gets `/etc` in
+/// another way than the root of a user namespace, so it checks both.
+fn assert_only_the_public_file_is_read(tables: &str, change: &str, files: &str) {
+    let script = format!(
+        r#"mkdir -p etc/ssl; cp /etc/{{passwd,group,ld.so.cache}} etc; cp -r /etc/ssl/certs etc/ssl
+        echo open >etc/public; echo old >etc/other; (umask 077; echo old >etc/key); mount --bind etc /etc
+        mkfifo gate; exec 3<>gate
+        "$0" shell --config box.toml -c 'touch ready; read -r; cd /etc; cat public {files}' <gate &
+        until [ -e project/ready ]; do sleep 0.01; done
+        {change}
+        echo >&3; wait"#
+    );
+    let as_the_host = rustix::process::geteuid().is_root().then_some(&[][..]);
+    for options in [&["--map-root-user"][..]].into_iter().chain(as_the_host) {
+        let test_box = TestBox::new();
+        test_box.config(&format!("{BASH_AGENT}{tables}"));
+        let mut command = test_box.host("unshare");
+        command.args(options).args(["--mount", "bash", "-c", &script]).arg(binary()).arg(SECRET);
+        assert_eq!(Running::start(&mut command).finish().never_shows(SECRET).ok(), "open\n");
+    }
+}
+
 #[test]
 fn a_private_file_that_the_host_puts_in_etc_during_the_run_stays_unread() {
-    let test_box = TestBox::new();
-    // This `/etc` exists only in namespaces of the test's own, where the test is root.
-    let script = r#"mkdir -p etc/ssl; cp /etc/{passwd,group,ld.so.cache} etc; cp -r /etc/ssl/certs etc/ssl
-        echo open >etc/public; (umask 077; echo old >etc/key); mount --bind etc /etc
-        mkfifo gate; exec 3<>gate
-        "$0" shell --config box.toml -c 'touch ready; read -r; cat /etc/public /etc/key /etc/added' <gate &
-        until [ -e project/ready ]; do sleep 0.01; done
-        umask 077; echo "$1" >etc/new; mv etc/new etc/key; echo "$1" >etc/added
-        echo >&3; wait"#;
-    let mut command = test_box.host("unshare");
-    command.args(["--map-root-user", "--mount", "bash", "-c", script]).arg(binary()).arg(SECRET);
-    assert_eq!(Running::start(&mut command).finish().never_shows(SECRET).ok(), "open\n");
+    let change = r#"umask 027; echo "$1" >etc/new; mv etc/new etc/key; echo "$1" >etc/added
+        mkdir etc/closed; umask 022; echo "$1" >etc/closed/inner"#;
+    assert_only_the_public_file_is_read("", change, "key added closed/inner");
+}
+
+#[test]
+fn a_denied_file_in_etc_stays_unread_by_root_when_the_host_replaces_it() {
+    let change = r#"umask 022; echo "$1" >etc/new; mv etc/new etc/other"#;
+    assert_only_the_public_file_is_read("filesystem.deny = ['/etc/other']\n", change, "other");
 }

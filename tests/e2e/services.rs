@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use serde_json::json;
 
 use crate::harness::processes::{self, file, status};
-use crate::harness::{BASH_AGENT, KEY, Mock, TestBox};
+use crate::harness::{BASH_AGENT, KEY, Mock, TestBox, eventually};
 
 fn memory_holds(pid: i32, text: &str) -> bool {
     let memory = File::open(file(pid, "mem")).unwrap();
@@ -93,6 +93,25 @@ fn each_service_holds_only_its_own() {
 }
 
 #[cfg(target_os = "linux")]
+/// The service is started before the policy is read, in a sandbox that has only the project.
+#[test]
+fn the_files_service_gets_a_folder_that_only_the_policy_names_and_no_other() {
+    let test_box = TestBox::new();
+    test_box.write("named/a", "named\n").write("unnamed/a", "unnamed\n");
+    test_box.also(&[r#"permit (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.path like "~/named/*" };"#]);
+    let mut running = test_box.start();
+    assert_eq!(running.ask("bash -c 'cat ../named/a'"), "named\n[0]");
+    let is_files =
+        |pid: &i32| fs::read(file(*pid, "cmdline")).is_ok_and(|line| line == b"bulkhead-files\0");
+    let all = || processes::descendants(running.pid()).into_iter().filter(is_files);
+    eventually("one files service is left", || all().count() == 1);
+    let root = file(all().next().unwrap(), "root");
+    let sees = |path| root.join(test_box.at(path).strip_prefix("/").unwrap()).exists();
+    assert_eq!(["named/a", "unnamed/a"].map(sees), [true, false]);
+    assert_eq!(test_box.restarts("files"), Some(0));
+}
+
 #[test]
 fn a_service_whose_thread_fails_is_started_again() {
     use rustix::process::{Pid, Resource, Rlimit, prlimit};

@@ -11,14 +11,14 @@ use rustix::process::Pid;
 const MAX_LINKS: usize = 40;
 
 /// Everything that is not listed here is out of reach.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sandbox {
     pub kind: SandboxKind,
     pub network: Network,
     pub mounts: Vec<Mount>,
     /// Paths that are hidden although a mount contains them. A mount below a hidden path is still visible.
     pub hidden: BTreeSet<PathBuf>,
-    /// Maps a read-only folder to a copy that is mounted in its place.
+    /// Maps a read-only folder to its public part, which is mounted in its place.
     pub snapshots: BTreeMap<PathBuf, PathBuf>,
     /// Paths that are read-only although a writable mount contains them.
     pub frozen: BTreeSet<PathBuf>,

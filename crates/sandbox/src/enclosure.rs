@@ -43,6 +43,16 @@ impl Enclosure {
         }
     }
 
+    /// Mounts at `place` the host's `/etc` as a user sees it who owns nothing there. Returns false where that cannot be
+    /// done.
+    pub fn mount_public_etc(&mut self, place: &Path) -> io::Result<bool> {
+        match (self, place) {
+            #[cfg(target_os = "linux")]
+            (Self::Namespaces(enclosure), place) => enclosure.mount_public_etc(place),
+            (Self::InPlace(_), _) => Ok(false),
+        }
+    }
+
     /// Shows `source` at `path` in the running sandbox of `init`. `forked` runs first in the child that does it.
     pub fn mount_later(
         &self,

@@ -9,7 +9,7 @@ use bulkhead_sandbox::Network;
 use super::{Networks, lies_in, outermost, overlap};
 use crate::context::LaunchContext;
 
-pub(super) const AGENT: &str = "agent";
+pub(crate) const AGENT: &str = "agent";
 pub(crate) const SHELL: &str = "shell";
 pub(crate) const PYTHON: &str = "python";
 const PROGRAMS: &str = "programs";

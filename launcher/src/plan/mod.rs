@@ -29,7 +29,7 @@ use bulkhead_proto::text;
 use bulkhead_proto::v1::NamedPath;
 use bulkhead_sandbox::tmp_in;
 
-pub(crate) use access::{Caller, Kind, PYTHON, SHELL};
+pub(crate) use access::{AGENT, Caller, Kind, PYTHON, SHELL};
 pub(crate) use networks::Networks;
 pub(crate) use program::Program;
 pub use runners::CACHES as SERVER_CACHES;
@@ -75,13 +75,38 @@ impl<'a> Plan<'a> {
         networks: Networks,
         named: &[NamedPath],
     ) -> Self {
+        let mut plan = Self::unchecked(context, system, variables, networks, named);
+        let replaceable: Vec<_> =
+            context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
+        plan.warnings.extend([replaceable, plan.shortfalls()].concat());
+        // The caller of one command may be an agent, which must not learn what the host has.
+        if !context.is_one_command {
+            plan.warnings.extend(plan.absent_folders());
+            plan.warnings.extend(plan.linked_names.misplaced_environments(context));
+        }
+        plan
+    }
+
+    /// What the plan will be if the policy names no further path and no caller. It has no variables.
+    pub fn guess(context: &'a LaunchContext<'a>, system: System) -> crate::Result<Self> {
+        let networks = Networks::new(&context.config.contained_callers(), &[])?;
+        Ok(Self::unchecked(context, system, Vec::new(), networks, &[]))
+    }
+
+    fn unchecked(
+        context: &'a LaunchContext<'a>,
+        system: System,
+        variables: Vec<BoxVariables>,
+        networks: Networks,
+        named: &[NamedPath],
+    ) -> Self {
         let (governed, warnings) =
             roots::governed(context.config, context.operator, &system, named);
         let callers = access::callers(context, &governed, &networks);
         let served =
             outermost(callers.values().flat_map(|caller| &caller.viewed).chain(&governed).cloned());
         let left_out = context.config.undo.left_out.clone();
-        let mut plan = Self {
+        Self {
             context,
             variables,
             system,
@@ -93,16 +118,7 @@ impl<'a> Plan<'a> {
             rule_on_execs: None,
             left_out,
             warnings,
-        };
-        let replaceable: Vec<_> =
-            context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
-        plan.warnings.extend([replaceable, plan.shortfalls()].concat());
-        // The caller of one command may be an agent, which must not learn what the host has.
-        if !context.is_one_command {
-            plan.warnings.extend(plan.absent_folders());
-            plan.warnings.extend(plan.linked_names.misplaced_environments(context));
         }
-        plan
     }
 
     fn replaceable(&self, tool: &Process) -> Option<String> {

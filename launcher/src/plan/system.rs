@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
 use bulkhead_preset::Account;
-use bulkhead_sandbox::{Access, Backend, Network, Sandbox, links_along};
+use bulkhead_sandbox::{Access, Backend, Enclosure, Network, Sandbox, links_along};
 
 use crate::paths::RESOLVER_SETTINGS;
 use crate::{Result, trust};
@@ -54,6 +54,7 @@ mod macos {
     pub const LINKS: [&str; 3] = ["etc", "tmp", "var"];
 }
 
+#[derive(Clone)]
 pub(crate) struct System {
     backend: Backend,
     /// These paths are canonical.
@@ -62,8 +63,10 @@ pub(crate) struct System {
     secrets: OnceCell<BTreeSet<PathBuf>>,
     /// Canonical files of the host, each with the one in the runtime directory that takes its place.
     replaced: Vec<(PathBuf, String)>,
-    /// The public part of `/etc`, if workloads get a copy of it.
+    /// The public part of `/etc`, if workloads get that in its place.
     snapshot: Option<PathBuf>,
+    /// The files in `snapshot` have no owner.
+    hides_owners: bool,
 }
 
 impl System {
@@ -78,6 +81,7 @@ impl System {
                 secrets: OnceCell::new(),
                 replaced: Vec::new(),
                 snapshot: None,
+                hides_owners: false,
             };
         }
         let real = FOLDERS.iter().filter_map(|folder| Path::new(folder).canonicalize().ok());
@@ -90,6 +94,7 @@ impl System {
             secrets: OnceCell::new(),
             replaced: replaced.into_iter().map(|(path, ours)| (path, ours.into())).collect(),
             snapshot: None,
+            hides_owners: false,
         }
     }
 
@@ -100,13 +105,26 @@ impl System {
     }
 
     /// A mount that hides a file is lost when the host replaces that file, and a new one has none. So where the
-    /// operator can read private files in `/etc`, as root can, workloads get a copy of the rest.
-    pub fn take_snapshot(&mut self, runtime_dir: &Path) -> Result<()> {
+    /// operator can read private files in `/etc`, as root can, workloads get only the rest: through a mount that hides
+    /// owners, or else as a copy. It must be a copy if a file that all can read is to stay hidden too.
+    pub fn take_snapshot(
+        &mut self,
+        enclosure: &mut Enclosure,
+        runtime_dir: &Path,
+        hides_public_files: bool,
+    ) -> Result<()> {
         let reads_private_files =
             !self.secrets().is_empty() || rustix::process::geteuid().is_root();
-        if reads_private_files && !self.backend.is_in_place() {
-            let copy = self.snapshot.insert(runtime_dir.join(SNAPSHOT));
-            copy_public(Path::new("/etc"), copy)
+        if !reads_private_files || self.backend.is_in_place() {
+            return Ok(());
+        }
+        let place = self.snapshot.insert(runtime_dir.join(SNAPSHOT));
+        self.hides_owners = !hides_public_files
+            && enclosure
+                .mount_public_etc(place)
+                .map_err(|error| format!("cannot mount /etc for the box: {error}"))?;
+        if !self.hides_owners {
+            copy_public(Path::new("/etc"), place)
                 .map_err(|error| format!("cannot copy /etc for the box: {error}"))?;
         }
         Ok(())
@@ -126,7 +144,8 @@ impl System {
     /// Has workloads see copies of the files that ssh includes. They are the operator's, so ssh accepts them.
     pub fn replace_ssh_includes(&mut self, runtime_dir: &Path) -> io::Result<()> {
         // Root's files are root's in a box that root starts, and wherever there is no user namespace.
-        if self.backend.is_in_place() || rustix::process::geteuid().is_root() {
+        if self.backend.is_in_place() || rustix::process::geteuid().is_root() && !self.hides_owners
+        {
             return Ok(());
         }
         for (number, (path, text)) in super::ssh_includes::find(self).into_iter().enumerate() {

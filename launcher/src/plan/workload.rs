@@ -176,6 +176,22 @@ impl Plan<'_> {
         }
     }
 
+    /// Whether a hard deny lies in `/etc`, and the file's own mode does not keep other users from it.
+    pub fn hides_public_files_in_etc(&self) -> bool {
+        let is_public = |path: &PathBuf| {
+            path.starts_with("/etc")
+                && path.exists()
+                && !super::lies_in(path, self.system.secrets())
+        };
+        self.callers.values().any(|caller| {
+            let kind = SandboxKind::Workload { reserved: BTreeSet::new() };
+            let mut sandbox = Sandbox::new(kind, caller.network);
+            self.hide(caller, &mut sandbox);
+            sandbox.hidden.iter().any(is_public)
+                || caller.deny().iter().any(|path| path.starts_with("/etc"))
+        })
+    }
+
     /// Applies the hard denies to what mounts show. In the view, the files checkpoint applies them.
     fn hide(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         let config = self.context.config;

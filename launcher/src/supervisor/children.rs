@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bulkhead_config::{Config, Limits};
@@ -13,8 +14,9 @@ use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, kill_process, wait};
 
+use super::early::EarlyStarts;
 use super::process::{Process, ProcessSpec, View, signal};
-use super::supervised::{Cause, HEARTBEAT_INTERVAL, Phase, Supervised};
+use super::supervised::{Cause, HEARTBEAT_INTERVAL, Phase, Supervised, open_diagnostics};
 use super::workloads::Init;
 use crate::Result;
 use crate::context::LaunchContext;
@@ -37,6 +39,7 @@ pub(super) struct Children<'a> {
     exits: Signals,
     pub services: Vec<Supervised>,
     pub inits: HashMap<Pid, Init>,
+    early: EarlyStarts,
     next_heartbeat: Instant,
 }
 
@@ -67,6 +70,7 @@ impl<'a> Children<'a> {
             exits,
             services: Vec::new(),
             inits: HashMap::new(),
+            early: EarlyStarts::default(),
             next_heartbeat: Instant::now() + HEARTBEAT_INTERVAL,
         })
     }
@@ -84,7 +88,6 @@ impl<'a> Children<'a> {
             notices: services::notices(self.context, service),
             service: setup,
         };
-        let diagnostics = self.context.config.box_dir.join(format!("private/{}.log", service.name));
         let program = Program::install(self.context, service, &mut sandbox);
         let spec = ProcessSpec {
             service,
@@ -95,12 +98,30 @@ impl<'a> Children<'a> {
             descriptors,
             is_standalone: false,
         };
-        let mut supervised = Supervised::deferred(spec, Some(diagnostics))?;
-        if !can_wait {
+        let mut supervised = Supervised::deferred(spec, Some(self.diagnostics_path(service)))?;
+        if let Some(launched) = self.early.take(&supervised.spec) {
+            supervised.set_up(launched)?;
+        } else if !can_wait {
             supervised.start(enclosure)?;
         }
         self.services.push(supervised);
         Ok(())
+    }
+
+    /// Starts the program of a service that will be added later, in the sandbox that it is likely to get. Whatever that
+    /// mounts must exist already.
+    pub fn start_early(
+        &mut self,
+        enclosure: &Enclosure,
+        service: Service,
+        sandbox: Sandbox,
+    ) -> Result<()> {
+        let diagnostics = open_diagnostics(&self.diagnostics_path(service))?;
+        self.early.add(enclosure, self.context, (service, sandbox), &diagnostics)
+    }
+
+    fn diagnostics_path(&self, service: Service) -> PathBuf {
+        self.context.config.box_dir.join(format!("private/{}.log", service.name))
     }
 
     /// Restarts a service with another sandbox and set-up, and returns once it serves.
@@ -306,6 +327,7 @@ impl<'a> Children<'a> {
     /// frees whatever waits on it.
     pub fn kill_all_but(&mut self, is_spared: impl Fn(Service) -> bool) {
         self.inits.keys().for_each(|pid| signal(*pid, libc::SIGKILL));
+        self.early.kill_all();
         for supervised in self.services.iter_mut().filter(|it| !is_spared(it.service())) {
             supervised.spec.give_up_view();
             if let Some(process) = &supervised.process {
@@ -353,6 +375,7 @@ impl<'a> Children<'a> {
         while let Ok(Some((pid, status))) = wait(options) {
             if status.exited() || status.signaled() {
                 self.inits.remove(&pid);
+                self.early.forget(pid);
             } else if status.stopped() && self.inits.contains_key(&pid) {
                 // Python's is not the first process of its namespace, so the box can stop it.
                 let _ = kill_process(pid, rustix::process::Signal::CONT);

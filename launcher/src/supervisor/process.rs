@@ -70,24 +70,23 @@ pub(super) struct Process {
     pub stopped_since: Option<Instant>,
 }
 
-impl Process {
+/// A service's process that has yet to be given its set-up.
+pub(super) struct Launched {
+    pub pid: Pid,
+    control: Channel,
+}
+
+impl Launched {
     /// Returns at once, so that services start side by side.
-    pub fn spawn(enclosure: &Enclosure, spec: &ProcessSpec, diagnostics: &File) -> Result<Self> {
-        let ProcessSpec { service, sandbox, program, setup, view, descriptors, is_standalone } =
-            spec;
+    pub fn new(
+        enclosure: &Enclosure,
+        sandbox: &Sandbox,
+        program: &Program,
+        is_standalone: bool,
+        diagnostics: &File,
+    ) -> Result<Self> {
         let (control, far) = bounded_channel()?;
-
         let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
-        let (requests, requester) =
-            service.makes_requests.then(bounded_channel).transpose()?.unzip();
-        let (heartbeat, echo) = UnixStream::pair()?;
-        heartbeat.set_nonblocking(true)?;
-        let device: Option<OwnedFd> = match view {
-            #[cfg(target_os = "linux")]
-            Some(view) => Some(view.serving_copy()?),
-            _ => None,
-        };
-
         // A service that cannot be told why it failed is reported by its exit.
         let refuse = |error: bulkhead_sandbox::SandboxError| {
             drop(far.send(&Started { refused: Some(error.to_string()), ..Started::default() }))
@@ -95,7 +94,7 @@ impl Process {
         let end_with_supervisor = |_| {
             // If this fails, or the supervisor has gone already, the closed heartbeat socket ends the service.
             #[cfg(target_os = "linux")]
-            if *is_standalone {
+            if is_standalone {
                 let _ = rustix::process::set_parent_process_death_signal(Some(
                     rustix::process::Signal::KILL,
                 ));
@@ -108,13 +107,34 @@ impl Process {
                 argv: program.argv.clone(),
                 env: &program.env,
                 stdio,
-                ignored_signals: if *is_standalone { STOP_SIGNALS } else { 0 },
+                ignored_signals: if is_standalone { STOP_SIGNALS } else { 0 },
             },
             || (),
             end_with_supervisor,
             refuse,
         )?;
-        drop(far);
+        Ok(Self { pid, control })
+    }
+}
+
+impl Process {
+    /// Sends the set-up, and does not wait for the answer.
+    pub fn set_up(launched: Launched, spec: &ProcessSpec) -> Result<Self> {
+        let pid = launched.pid;
+        Self::send_setup(launched, spec).inspect_err(|_| signal(pid, libc::SIGKILL))
+    }
+
+    fn send_setup(Launched { pid, control }: Launched, spec: &ProcessSpec) -> Result<Self> {
+        let ProcessSpec { service, setup, view, descriptors, .. } = spec;
+        let (requests, requester) =
+            service.makes_requests.then(bounded_channel).transpose()?.unzip();
+        let (heartbeat, echo) = UnixStream::pair()?;
+        heartbeat.set_nonblocking(true)?;
+        let device: Option<OwnedFd> = match view {
+            #[cfg(target_os = "linux")]
+            Some(view) => Some(view.serving_copy()?),
+            _ => None,
+        };
         let process = Self {
             pid,
             control,
@@ -132,7 +152,6 @@ impl Process {
             Ok(()) | Err(ChannelError::Closed) => {}
             Err(ChannelError::TimedOut) => process.signal(libc::SIGKILL),
             Err(error) => {
-                process.signal(libc::SIGKILL);
                 return Err(
                     format!("the {} service cannot be set up: {error}", service.name).into()
                 );

@@ -77,7 +77,10 @@ pub(super) fn start<'a>(
     let roots = trust::roots(&context.config.network, &authority.certificate_pem);
 
     prepare_dirs::system_files(&context.runtime_dir, &roots)?;
-    system.take_snapshot(&context.runtime_dir)?;
+    // The search is made before the clone, so that it is made once.
+    system.secrets();
+    let guess = Plan::guess(context, system.clone())?;
+    system.take_snapshot(enclosure, &context.runtime_dir, guess.hides_public_files_in_etc())?;
     system.replace_ssh_includes(&context.runtime_dir)?;
     if let Some(preset) = context.preset.filter(|_| !context.host.backend.is_in_place()) {
         system.replace_account(&preset.account, &context.runtime_dir)?;
@@ -99,6 +102,11 @@ pub(super) fn start<'a>(
             from_spec(context, &system, Service::PUBLISH, Some(setup::Service::Publish(setup)))?;
         children.spawn(enclosure, NewService { descriptors, ..relay })?;
     }
+    let egress_setup = plan::egress_setup(context, authority, box_dir.id(), run_id);
+    let mut gateway = from_spec(context, &system, Service::EGRESS, None)?;
+    changes::create_stores(context)?;
+    children.start_early(enclosure, Service::FILES, services::files(&guess))?;
+    children.start_early(enclosure, Service::SHELL, shell.sandbox.clone())?;
 
     let policy = wait_for_policy(children, launcher)?;
     box_dir.mark_history()?;
@@ -119,7 +127,7 @@ pub(super) fn start<'a>(
             password: variables.password.clone(),
         }
     };
-    let setup = setup::Service::Egress(EgressSetup {
+    gateway.setup = Some(setup::Service::Egress(EgressSetup {
         networks: networks
             .identities
             .iter()
@@ -127,9 +135,8 @@ pub(super) fn start<'a>(
             .zip(&variables)
             .map(describe)
             .collect(),
-        ..plan::egress_setup(context, authority, box_dir.id(), run_id)
-    });
-    let mut gateway = from_spec(context, &system, Service::EGRESS, Some(setup))?;
+        ..egress_setup
+    }));
     for socket in listeners.iter().flat_map(Listeners::sockets) {
         gateway.descriptors.push(socket.try_clone_to_owned()?);
     }
@@ -149,7 +156,6 @@ pub(super) fn start<'a>(
     prepare_dirs::box_dir(context, &plan, &roots)?;
     report::check_binding_rules_hold(context.config, &policy.file_forbids, &plan.governed)?;
     changes::list_run(&plan)?;
-    context.substitutes().map(|store| store.create()).transpose()?;
 
     if view.is_some() && !context.config.checkpoints.contains_key(Service::FILES.name) {
         let (events, socket) = events_service(context, &plan.system)?;

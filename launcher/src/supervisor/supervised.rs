@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_proto::text::printable;
@@ -14,7 +14,7 @@ use bulkhead_service_spec::Service;
 use rustix::process::WaitStatus;
 
 use super::backoff::Backoff;
-use super::process::{Process, ProcessSpec};
+use super::process::{Launched, Process, ProcessSpec};
 use crate::Result;
 
 /// How long a service gets to start. The decider may have a long history to read.
@@ -85,12 +85,17 @@ pub(super) enum Cause {
     Refused(String),
 }
 
+/// Empties the file.
+pub(super) fn open_diagnostics(path: &Path) -> std::io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
+    options.open(path)
+}
+
 impl Supervised {
     pub fn deferred(spec: ProcessSpec, diagnostics_path: Option<PathBuf>) -> Result<Self> {
-        let mut options = File::options();
-        options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
         let diagnostics = match &diagnostics_path {
-            Some(path) => options.open(path)?,
+            Some(path) => open_diagnostics(path)?,
             None => std::io::stderr().as_fd().try_clone_to_owned()?.into(),
         };
         Ok(Self {
@@ -108,7 +113,12 @@ impl Supervised {
     }
 
     pub fn start(&mut self, enclosure: &Enclosure) -> Result<()> {
-        self.process = Some(Process::spawn(enclosure, &self.spec, &self.diagnostics)?);
+        let ProcessSpec { sandbox, program, is_standalone, .. } = &self.spec;
+        self.set_up(Launched::new(enclosure, sandbox, program, *is_standalone, &self.diagnostics)?)
+    }
+
+    pub fn set_up(&mut self, launched: Launched) -> Result<()> {
+        self.process = Some(Process::set_up(launched, &self.spec)?);
         self.phase = Phase::Starting { until: Instant::now() + START_TIMEOUT };
         Ok(())
     }

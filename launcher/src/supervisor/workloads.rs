@@ -14,15 +14,19 @@ use super::children::Children;
 use super::prepare_dirs;
 use crate::Result;
 use crate::limits::LimitEnforcer;
-use crate::plan::{ALIAS, Kind, PYTHON, Plan, SHELL};
+use crate::plan::{AGENT, ALIAS, Kind, PYTHON, Plan, SHELL};
 
 const MAX_SANDBOXES: usize = 256;
+/// The id of the sandbox that is built ahead. The shell checkpoint never counts this far.
+const AHEAD_ID: u64 = u64::MAX;
 
 pub(super) struct Workloads<'a> {
     enclosure: &'a Enclosure,
     enforcer: &'a LimitEnforcer,
     reserved: BTreeSet<PathBuf>,
     agent_may_start: bool,
+    /// The init of a sandbox that the shell checkpoint has yet to ask for.
+    spare: Option<Pid>,
 }
 
 /// What the supervisor holds of a sandbox, so that it can outlive the shell checkpoint.
@@ -71,7 +75,32 @@ impl<'a> Workloads<'a> {
         }
         // Nothing is mounted through a symbolic link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
-        Ok(Self { enclosure, enforcer, reserved, agent_may_start: with_agent })
+        Ok(Self { enclosure, enforcer, reserved, agent_may_start: with_agent, spare: None })
+    }
+
+    /// Builds the sandbox of the box's first job, while the request for that job is on its way. If it cannot be built,
+    /// the request meets the same failure and reports it.
+    pub fn build_ahead(&mut self, plan: &Plan<'_>, children: &mut Children<'_>) {
+        // A replacement for the checkpoint expects the id that it has asked for.
+        if plan.has_own_tracing() {
+            let with_agent = self.agent_may_start;
+            let caller = if with_agent { AGENT } else { SHELL }.into();
+            let request = BuildSandbox { caller, id: AHEAD_ID, ..BuildSandbox::default() };
+            self.spare = self.build(&request, plan, children).ok();
+            self.agent_may_start = with_agent;
+        }
+    }
+
+    fn take_spare(
+        &mut self,
+        caller: &str,
+        restarts: u32,
+        children: &mut Children<'_>,
+    ) -> Option<Pid> {
+        let init = children.inits.get_mut(&self.spare?).filter(|init| init.caller == caller)?;
+        init.restarts = restarts;
+        self.agent_may_start &= caller != AGENT;
+        self.spare.take()
     }
 
     pub fn serve_request(&mut self, plan: &Plan<'_>, children: &mut Children<'_>) -> Result<()> {
@@ -84,11 +113,13 @@ impl<'a> Workloads<'a> {
         };
         let restarts = shell.restarts();
         let pid = if request.adopt {
-            let mut orphans =
-                children.inits.iter_mut().filter(|(_, init)| init.restarts != restarts);
+            let inits = children.inits.iter_mut().filter(|(pid, _)| Some(**pid) != self.spare);
+            let mut orphans = inits.filter(|(_, init)| init.restarts != restarts);
             orphans
                 .find_map(|(pid, init)| init.replace_channel(restarts).ok().map(|()| *pid))
                 .ok_or("none is left".into())
+        } else if let Some(spare) = self.take_spare(&request.caller, restarts, children) {
+            Ok(spare)
         } else {
             self.build(&request, plan, children)
         };

@@ -5,10 +5,11 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use bulkhead_proto::Channel;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{Signal, getegid, geteuid};
 
-use super::{LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, sys};
+use super::{LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, public_mount, sys};
 use crate::{SandboxError, VIEW, VIEW_FOLDER};
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -23,6 +24,8 @@ pub struct Enclosure {
     pub(super) networks: Vec<OwnedFd>,
     /// These bind the workloads, and no service.
     pub resource_limits: ResourceLimits,
+    /// The parent sends a mount of `/etc` here, if it can make one.
+    public_etc: Option<Channel>,
 }
 
 /// The mounted governed view. Dropping it lets the connection end with its last server.
@@ -43,10 +46,13 @@ impl Enclosure {
         let uid = geteuid().as_raw();
         let gid = getegid().as_raw();
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS;
-        Ok(match sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {
-            Some(pid) => Side::Outside(pid),
-            None => Side::Inside(Self::initialise(runtime_dir, landlock, uid, gid)),
-        })
+        let (outside, inside) = Channel::pair().map_err(SandboxError::Fork)?;
+        if let Some(pid) = sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {
+            public_mount::offer(outside);
+            return Ok(Side::Outside(pid));
+        }
+        let enclosure = Self::initialise(runtime_dir, landlock, uid, gid);
+        Ok(Side::Inside(enclosure.map(|it| Self { public_etc: Some(inside), ..it })))
     }
 
     fn initialise(
@@ -80,6 +86,7 @@ impl Enclosure {
             landlock,
             networks: Vec::new(),
             resource_limits: ResourceLimits::NONE,
+            public_etc: None,
         })
     }
 
@@ -116,6 +123,12 @@ impl Enclosure {
         fs::create_dir(place)
             .and_then(|()| Ok(mount("proc", place, "proc", INERT | MountFlags::NOEXEC, None)?))
             .map_err(SandboxError::Proc)
+    }
+
+    /// Mounts at `place` the host's `/etc` as a user sees it who owns nothing there. Returns false where that cannot be
+    /// done.
+    pub fn mount_public_etc(&mut self, place: &Path) -> io::Result<bool> {
+        self.public_etc.take().map_or(Ok(false), |parent| public_mount::accept(&parent, place))
     }
 
     /// Makes the next network for workloads, and the `/tmp` and `/dev/shm` that go with it.

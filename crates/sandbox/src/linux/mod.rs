@@ -13,6 +13,7 @@ mod layout;
 mod netlink;
 mod network;
 mod pid_limit;
+mod public_mount;
 mod refused_calls;
 mod resource_limits;
 mod root;

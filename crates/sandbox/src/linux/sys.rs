@@ -44,17 +44,27 @@ pub fn share_memory(one: i32, other: i32) -> bool {
 
 /// Adds `MOUNT_ATTR_*` flags to a mount, and with `recursive` to those below it.
 pub(crate) fn restrict_mount(mount: BorrowedFd<'_>, flags: u64, recursive: bool) -> io::Result<()> {
-    set_mount_flags(mount, flags, 0, recursive)
+    set_mount_attributes(mount, [flags, 0, 0, 0], recursive)
 }
 
 /// Clears `MOUNT_ATTR_*` flags of one mount.
 pub(crate) fn relax_mount(mount: BorrowedFd<'_>, flags: u64) -> io::Result<()> {
-    set_mount_flags(mount, 0, flags, false)
+    set_mount_attributes(mount, [0, flags, 0, 0], false)
 }
 
-fn set_mount_flags(mount: BorrowedFd<'_>, set: u64, clear: u64, recursive: bool) -> io::Result<()> {
-    // struct mount_attr: flags to set, flags to clear, propagation, user namespace.
-    let attributes: [u64; 4] = [set, clear, 0, 0];
+/// Has a detached mount and those below it show owners as `user_namespace` maps them, and take no later mount of the
+/// host's.
+pub(crate) fn map_owners(mount: BorrowedFd<'_>, user_namespace: BorrowedFd<'_>) -> io::Result<()> {
+    let user_namespace = user_namespace.as_raw_fd().unsigned_abs().into();
+    set_mount_attributes(mount, [libc::MOUNT_ATTR_IDMAP, 0, libc::MS_PRIVATE, user_namespace], true)
+}
+
+/// `attributes` is a `struct mount_attr`: flags to set, flags to clear, propagation, user namespace.
+fn set_mount_attributes(
+    mount: BorrowedFd<'_>,
+    attributes: [u64; 4],
+    recursive: bool,
+) -> io::Result<()> {
     let at = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the kernel only reads the path and the stated size of `attributes`, during the call.
     checked(unsafe {
