@@ -14,6 +14,7 @@ pub mod native_mounts;
 mod netlink;
 mod network;
 mod pid_limit;
+mod public_mount;
 mod refused_calls;
 mod resource_limits;
 mod root;
