@@ -10,9 +10,9 @@ pub const INTERPRETER_SOCKETS: [(&str, &str); 2] =
 /// folder above it: one of these, followed by the folder's name. The view then has the mount taken away.
 pub const BEFORE_REMOVAL: &str = "bulkhead.remove.";
 pub const BEFORE_MOVE: &str = "bulkhead.move.";
-/// Follows the name of a folder whose rename fails with `EXDEV`.
-pub const IN_USE: &str = "cannot be renamed while a program may be using a folder there that was decided ahead; \
-    `mv` copies it instead.";
+/// Follows the name of a folder that cannot be renamed.
+pub const IN_USE: &str = "cannot be renamed while a program may be using a folder there that was decided ahead; end \
+    that program, or copy the folder.";
 
 /// It is also given the governed roots, which depend on the config and the policy. If it is to save changes for undo,
 /// it gets their store too, and can read the shell checkpoint's `STEPS_FOLDER`. To mask files and hold changes, it gets

@@ -244,6 +244,9 @@ impl Filesystem for Server {
                 .inspect_err(|failure| self.explain(thread, failure)),
             Requester::Unknown => Err(rustix::io::Errno::ACCESS.into()),
         };
+        if result.as_ref().is_err_and(|failure| !failure.is_absence()) {
+            self.view.note_failed_lookup(parent.0, name);
+        }
         let known = known.filter(|node| !self.view.ahead.note_lookup(*node, result.is_err()));
         match (result, requester) {
             // A `stat` must come here too, to be sent back. The kernel would not repeat a lookup for a new name.

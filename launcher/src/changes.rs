@@ -17,6 +17,9 @@ use crate::Result;
 use crate::context::LaunchContext;
 use crate::plan::Plan;
 
+/// The name of a `.git` that git must not find.
+const SET_ASIDE: &str = ".git-unreviewed";
+
 const FILES_SHOWN: usize = 6;
 const HELD_SHOWN: usize = 12;
 /// Files that a person runs, or that run when a person builds, tests, installs or pushes.
@@ -118,23 +121,47 @@ pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed>
     Ok(sum_up(&Timeline::read(&runs, run)?, run, which).unwrap_or_default())
 }
 
-/// Warns of a repository that the box could write with no review, and that git on the host may come to obey.
-pub(crate) fn stray_warning(
+/// Switches off each repository that the box could write with no review, and that git on the host may come to obey.
+/// Returns the warnings.
+pub(crate) fn set_strays_aside(
     config: &Config,
     run: &Run,
     preset: &Preset,
     reviewer: &Reviewer,
-) -> Option<String> {
+) -> Vec<String> {
     // The search lists the work tree, which a run that has changed nothing is spared.
     let may_have_changed = run.folder().exists() || !config.undo.is_enabled;
-    let strays = (preset.unreviewed.is_some() && may_have_changed).then(|| reviewer.strays())?;
-    let first = text::printable(&shown(strays.first()?, run));
-    let more =
-        if strays.len() > 1 { format!(" and {} more", strays.len() - 1) } else { String::new() };
-    Some(format!(
-        "the box could write {first}{more} with no review, and after a `git add`, `commit -a` or checkout outside \
-         the box, git would run what that names; delete it first"
-    ))
+    if preset.unreviewed.is_none() || !may_have_changed {
+        return Vec::new();
+    }
+    let (moved, left): (Vec<_>, Vec<_>) =
+        reviewer.strays().into_iter().partition(|it| set_aside(it).is_ok());
+    let warning = |strays: Vec<PathBuf>, outcome: &str| {
+        let first = text::printable(&shown(strays.first()?, run));
+        let more = if strays.len() > 1 {
+            format!(" and {} more", strays.len() - 1)
+        } else {
+            String::new()
+        };
+        Some(format!(
+            "the box could write {first}{more} with no review, and after a `git add`, `commit -a` or checkout outside \
+             the box, git would run what that names; {outcome}"
+        ))
+    };
+    let renamed = format!(
+        "it is now called {SET_ASIDE}, and if you trust it, rename it back and have git ignore its folder"
+    );
+    warning(moved, &renamed).into_iter().chain(warning(left, "delete it first")).collect()
+}
+
+/// The box chose the path, so no link in it is followed.
+fn set_aside(entry: &Path) -> std::io::Result<()> {
+    use rustix::fs::{Mode, OFlags, RenameFlags, renameat_with};
+    let (folder, name) =
+        entry.parent().zip(entry.file_name()).ok_or(std::io::ErrorKind::NotFound)?;
+    let folder =
+        bulkhead_proto::open_exact(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    Ok(renameat_with(&folder, name, &folder, SET_ASIDE, RenameFlags::NOREPLACE)?)
 }
 
 /// Whole lines, of which there are none if no change is held. Git has new content for the `staged` files.

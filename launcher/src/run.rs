@@ -190,7 +190,7 @@ fn start_and_run(
     let with_secrets = || periodic::beside(|| fetcher.serve(&secret_requests), run_and_stop);
     let (ended, stopped) = periodic::beside(answer, || periodic::beside(answer_git, with_secrets));
     let (stopped, left_in_tmp) = stopped;
-    let strays = preset.as_ref().and_then(|it| changes::stray_warning(config, &run, it, &reviewer));
+    let strays = preset.as_ref().map(|it| changes::set_strays_aside(config, &run, it, &reviewer));
     let staged = reviewer.finish();
     let which = config_flag(config, operator);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
@@ -202,7 +202,7 @@ fn start_and_run(
         changed.as_ref().err().map(|error| format!("the run's changes are not known: {error}"));
     let unreadable =
         held.as_ref().err().map(|error| format!("the held changes cannot be read: {error}"));
-    let warnings = warnings.chain(strays).chain(unknown).chain(unreadable);
+    let warnings = warnings.chain(strays.unwrap_or_default()).chain(unknown).chain(unreadable);
     output::print(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );

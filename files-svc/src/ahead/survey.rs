@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::text::as_text;
@@ -10,9 +11,10 @@ use rustix::io::Errno;
 
 use crate::disk::{self, FileInfo, Identity};
 use crate::hard_links::{HardLinks, SearchError};
+use crate::lock;
 use crate::pinned_file::PinnedFile;
 
-/// The folder's first use waits for its survey.
+/// The folder's first use waits for one survey, and the end of the run for the other.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
 
@@ -39,7 +41,7 @@ pub(crate) enum Obstacle {
 /// be decided ahead too.
 pub(crate) fn before_mount(
     top: &Path,
-    roots: &[PathBuf],
+    links: &Mutex<HardLinks>,
     mut folder_of: impl FnMut(&Path) -> Option<PathBuf>,
 ) -> Result<BTreeSet<PathBuf>, Obstacle> {
     let deadline = Instant::now() + TIME_LIMIT;
@@ -58,11 +60,11 @@ pub(crate) fn before_mount(
         }
         Ok(())
     })?;
-    let mut links = HardLinks::new(roots.into());
     let mut linked = BTreeSet::new();
     for (path, info, _) in shared.into_values().filter(|(_, info, seen)| *seen < info.link_count) {
         check_time()?;
-        for name in links.other_names(&path, info, &|_| false)? {
+        let names = lock(links).other_names(&path, info, &|_| false)?;
+        for name in names {
             if !name.starts_with(top) && !name.ancestors().any(|above| linked.contains(above)) {
                 linked.insert(folder_of(&name).ok_or(Obstacle::Linked(name))?);
             }
@@ -72,10 +74,13 @@ pub(crate) fn before_mount(
 }
 
 /// Returns whether anything in the folder has changed since this time, in nanoseconds. It drops the setuid and setgid
-/// bits of the files that have, as the view would have done.
-pub(crate) fn after_mount(top: &Path, since: i64) -> bool {
+/// bits of the files that have, as the view would have done. What is not seen in time counts as changed.
+pub(crate) fn after_mount(top: &Path, since: i64, start: Instant) -> bool {
     let mut has_changed = false;
-    let _ = walk::<()>(top, |path, stat| {
+    let walked = walk(top, |path, stat| {
+        if start.elapsed() > TIME_LIMIT {
+            return Err(Obstacle::TooLarge);
+        }
         let changed_at = |stat: &Stat| {
             i128::from(stat.st_ctime) * 1_000_000_000 + i128::from(stat.st_ctime_nsec)
         };
@@ -92,7 +97,7 @@ pub(crate) fn after_mount(top: &Path, since: i64) -> bool {
         }
         Ok(())
     });
-    has_changed
+    has_changed || walked.is_err()
 }
 
 /// Visits a folder and all that is below it. What cannot be listed or looked at is visited without attributes.

@@ -31,7 +31,7 @@ impl View {
             let begin = || view.replay.get().into_iter().for_each(Replay::begin_round);
             view.watcher.run(begin, |edits| {
                 let places = edits.iter().map(|(place, _)| place);
-                view.follow_native_folders(places.clone());
+                view.follow_native_folders(&edits);
                 let folders = places.clone().map(|(watched, _)| (*watched, OsString::new()));
                 for place in places.cloned().chain(folders).collect::<BTreeSet<_>>() {
                     view.check_outside_edit(&place);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::proto::AheadFolder;
 use bulkhead_checkpoint::proto::ahead_request::{Body, Keep, Unmount};
@@ -18,7 +18,7 @@ use crate::ahead::survey::{self, Obstacle};
 use crate::ahead::{Reply, Turn, paths_of};
 use crate::callers::Thread;
 use crate::disk::{self, FileInfo, Identity};
-use crate::edits::Place;
+use crate::edits::{Arrival, Edit, Place};
 use crate::failure::Result;
 use crate::lock;
 
@@ -76,21 +76,31 @@ impl View {
         if !self.ahead.is_candidate(&path) {
             return Ok(());
         }
-        let turn = self.ahead.take_turn();
-        let is_listed = self.is_any_listed(|folder| folder == path);
+        let may_be_mounted =
+            || self.ahead.is_running(&path) || self.is_any_listed(|folder| folder == path);
+        let is_full = || disk::children(&path).is_ok_and(|(_, entries)| !entries.is_empty());
         // Many programs try this first, and then empty the folder, which is quicker while it is mounted.
-        if is_listed
-            && !is_moved
-            && disk::children(&path).is_ok_and(|(_, entries)| !entries.is_empty())
-        {
+        if !is_moved && may_be_mounted() && is_full() {
             return Err(Errno::NOTEMPTY.into());
         }
         self.ahead.hold(&path);
-        let unmount = Unmount { path: text::bytes(&path), is_forced: !is_moved };
-        if is_listed && !self.ask_supervisor(&turn, Some(Body::Unmount(unmount))) && is_moved {
-            return Err(Errno::XDEV.into());
+        if !may_be_mounted() {
+            return Ok(());
         }
-        Ok(())
+        let unmount = Unmount { path: text::bytes(&path), is_forced: !is_moved };
+        let is_unmounted =
+            self.ask_supervisor(&self.ahead.take_turn(), Some(Body::Unmount(unmount)));
+        // That may have taken a while.
+        self.ahead.hold(&path);
+        if is_moved && !is_unmounted { Err(Errno::XDEV.into()) } else { Ok(()) }
+    }
+
+    /// The kernel detaches the mounts at and below a name whose lookup fails. Their next use has them made again.
+    pub fn note_failed_lookup(&self, parent: u64, name: &OsStr) {
+        let Ok(path) = self.path_in(parent, name) else { return };
+        let detached =
+            self.ahead.listed_where(|folder| text::path(&folder.path).starts_with(&path));
+        detached.iter().flatten().for_each(|folder| self.ahead.forget(text::path(&folder.path)));
     }
 
     /// A mount would follow a folder above it to its new name.
@@ -108,18 +118,32 @@ impl View {
             if self.is_any_listed(|folder| folder.starts_with(&path)) && !unmount() {
                 let notice = format!("'{}' {IN_USE}", text::printable(&text::as_text(&path)));
                 self.follow_ups.tell_once(thread, notice);
-                return Err(Errno::XDEV.into());
+                // On `EXDEV`, `mv` would copy the masked version of each secret in it.
+                return Err(Errno::BUSY.into());
             }
         }
         Ok(())
     }
 
-    /// Has the mount of a folder taken away, if one of these edits has removed or renamed it from outside.
-    pub(super) fn follow_native_folders<'a>(&self, places: impl Iterator<Item = &'a Place>) {
+    /// Tells the supervisor if one of these edits has removed or renamed a mounted folder, or moved a folder out of one.
+    pub(super) fn follow_native_folders(&self, edits: &[(Place, Edit)]) {
         if !self.is_any_listed(|_| true) {
             return;
         }
-        let edited: BTreeSet<PathBuf> = places.filter_map(|place| self.path_of(place)).collect();
+        let is_native = |place: &Place| {
+            self.path_of(place)
+                .is_some_and(|path| self.is_any_listed(|folder| path.starts_with(folder)))
+        };
+        let has_come_out = |(place, edit): &(Place, Edit)| {
+            matches!(&edit.arrival, Some(Arrival::Moved(source)) if source.as_ref().is_none_or(is_native))
+                && !is_native(place)
+                && self.path_of(place).is_some_and(|path| disk::open(&path, disk::SEARCH).is_ok())
+        };
+        if edits.iter().any(has_come_out) {
+            self.ask_supervisor(&self.ahead.take_turn(), Some(Body::Sweep(true)));
+        }
+        let edited: BTreeSet<PathBuf> =
+            edits.iter().filter_map(|(place, _)| self.path_of(place)).collect();
         let is_edited = |folder: &AheadFolder| {
             text::path(&folder.path).ancestors().any(|it| edited.contains(it))
         };
@@ -140,7 +164,8 @@ impl View {
     }
 
     pub fn finish_ahead(&self) {
-        self.ahead.listed_where(|_| true).iter().flatten().for_each(|it| self.look_over(it));
+        let start = Instant::now();
+        self.ahead.listed_where(|_| true).iter().flatten().for_each(|it| self.look_over(it, start));
     }
 
     /// It is true while the list is unknown.
@@ -179,8 +204,12 @@ impl View {
         if self.ahead.is_held(path) || !self.ask_supervisor(turn, None) {
             return false;
         }
-        let is_around = |folder: &AheadFolder| path.starts_with(text::path(&folder.path));
-        if self.ahead.listed_where(is_around).is_some_and(|around| !around.is_empty()) {
+        let around = self.ahead.listed_where(|folder| path.starts_with(text::path(&folder.path)));
+        if let Some(listed) = around.into_iter().flatten().next() {
+            // No link has crossed its edge while it was listed, so it needs no other survey.
+            if text::path(&listed.path) == path {
+                self.ask_supervisor(turn, Some(Body::Mount(listed)));
+            }
             return true;
         }
         // Until it has been mounted, it has no changes to look for.
@@ -230,7 +259,7 @@ impl View {
             self.ahead.is_candidate(folder)
                 && self.ahead.ask_decider(Body::Prove(text::bytes(folder)))
         };
-        survey::before_mount(path, &self.roots, |name| {
+        survey::before_mount(path, &self.hard_links, |name| {
             name.ancestors().skip(1).find(is_proved).map(Into::into)
         })
     }
@@ -240,13 +269,13 @@ impl View {
         let (is_granted, gone) = self.ahead.ask_supervisor(turn, body);
         gone.iter()
             .filter(|folder| folder.since != i64::MAX)
-            .for_each(|folder| self.look_over(folder));
+            .for_each(|folder| self.look_over(folder, Instant::now()));
         is_granted
     }
 
-    fn look_over(&self, folder: &AheadFolder) {
+    fn look_over(&self, folder: &AheadFolder, start: Instant) {
         let path = text::path(&folder.path);
-        if survey::after_mount(path, folder.since) {
+        if survey::after_mount(path, folder.since, start) {
             self.note_native_change(path);
         }
     }

@@ -15,7 +15,7 @@ use bulkhead_proto::v1::ahead_answer::Ended;
 use bulkhead_proto::v1::ahead_request::{Body, Unmount};
 use bulkhead_proto::v1::{AheadAnswer, AheadFolder, AheadRequest};
 use bulkhead_sandbox::Enclosure;
-use bulkhead_sandbox::linux::native_mounts;
+use bulkhead_sandbox::linux::native_mounts::{self, Moved};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -71,6 +71,9 @@ impl Ahead {
         let result = match request.body {
             Some(Body::Mount(folder)) => self.mount(folder, plan, services),
             Some(Body::Unmount(unmount)) => self.unmount(&unmount, services),
+            Some(Body::Sweep(_)) => {
+                self.sweep(enclosure, services).map_err(|error| error.to_string())
+            }
             _ => Ok(()),
         };
         AheadAnswer {
@@ -93,6 +96,15 @@ impl Ahead {
         services: &mut Vec<Supervised>,
     ) -> Result<(), String> {
         let path = text::path(&folder.path);
+        if let Some(mount) = self.mounts.iter_mut().find(|mount| mount.folder == folder) {
+            let result =
+                native_mounts::mount(mount.real.as_fd(), &mount.place, || services.clear());
+            if result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST)) {
+                return Ok(());
+            }
+            mount.is_untraceable = true;
+            return result.map_err(|error| format!("it cannot be mounted again: {error}"));
+        }
         if self.mounts.iter().any(|mount| overlap(mount.path(), path)) {
             return Err("it lies in or around another folder that was decided ahead".into());
         }
@@ -147,6 +159,20 @@ impl Ahead {
         result
     }
 
+    fn sweep(&mut self, enclosure: &Enclosure, services: &[Supervised]) -> crate::Result<()> {
+        // A search covers a whole volume.
+        let mut volumes = BTreeSet::new();
+        for mount in &self.mounts {
+            if volumes.insert(mount.real.metadata()?.dev())
+                && kill_holders(mount, Moved::Part, enclosure, services)?
+            {
+                let reason = "a part of such a folder was moved from outside, and the programs that stood in it were killed";
+                self.ended.push(Ended { path: mount.folder.path.clone(), reason: reason.into() });
+            }
+        }
+        Ok(())
+    }
+
     /// A sandbox's copies of the mounts are detached when it ends, and it may have passed a descriptor to another.
     fn forget_ended_sandboxes(&mut self) {
         let count = self.inits.len();
@@ -164,7 +190,7 @@ impl Ahead {
             let reason = if is_deleted {
                 "it was deleted".into()
             } else {
-                match kill_holders(&mount, enclosure, services) {
+                match kill_holders(&mount, Moved::Whole, enclosure, services) {
                     Ok(false) => "it was moved from outside".into(),
                     Ok(true) => {
                         "it was moved from outside, and the programs that stood in it were killed"
@@ -198,6 +224,7 @@ impl NativeMount {
 /// Under its new name, other rules may hold for what they could go on reaching.
 fn kill_holders(
     mount: &NativeMount,
+    moved: Moved,
     enclosure: &Enclosure,
     services: &[Supervised],
 ) -> crate::Result<bool> {
@@ -208,7 +235,7 @@ fn kill_holders(
     }
     let processes = services.iter().filter_map(|service| service.process.as_ref());
     let spared: Vec<_> = processes.map(|process| process.pid.as_raw_nonzero().get()).collect();
-    Ok(native_mounts::kill_holders(mount.real.as_fd(), &proc, &spared)?)
+    Ok(native_mounts::kill_holders(mount.real.as_fd(), moved, &proc, &spared)?)
 }
 
 fn open(path: &Path) -> rustix::io::Result<File> {

@@ -146,7 +146,7 @@ fn serve(
     report.extend(wall_time::report(limits, &enforcer.enforced));
     let deadline = limits.wall_time.map(|time| Instant::now() + time);
     let mut workloads = workloads::Workloads::new(enclosure, &plan, enforcer, context.with_agent)?;
-    workloads.build_ahead(&plan, children);
+    workloads.build_spare(&plan, children);
     let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
     status.set_nonblocking(true)?;
     let handed: Vec<_> =

@@ -17,8 +17,8 @@ use crate::limits::LimitEnforcer;
 use crate::plan::{AGENT, ALIAS, Kind, PYTHON, Plan, SHELL};
 
 const MAX_SANDBOXES: usize = 256;
-/// The id of the sandbox that is built ahead. The shell checkpoint never counts this far.
-const AHEAD_ID: u64 = u64::MAX;
+/// The id of the spare sandbox. The shell checkpoint never counts this far.
+const SPARE_ID: u64 = u64::MAX;
 
 pub(super) struct Workloads<'a> {
     enclosure: &'a Enclosure,
@@ -80,12 +80,12 @@ impl<'a> Workloads<'a> {
 
     /// Builds the sandbox of the box's first job, while the request for that job is on its way. If it cannot be built,
     /// the request meets the same failure and reports it.
-    pub fn build_ahead(&mut self, plan: &Plan<'_>, children: &mut Children<'_>) {
+    pub fn build_spare(&mut self, plan: &Plan<'_>, children: &mut Children<'_>) {
         // A replacement for the checkpoint expects the id that it has asked for.
         if plan.has_own_tracing() {
             let with_agent = self.agent_may_start;
             let caller = if with_agent { AGENT } else { SHELL }.into();
-            let request = BuildSandbox { caller, id: AHEAD_ID, ..BuildSandbox::default() };
+            let request = BuildSandbox { caller, id: SPARE_ID, ..BuildSandbox::default() };
             self.spare = self.build(&request, plan, children).ok();
             self.agent_may_start = with_agent;
         }

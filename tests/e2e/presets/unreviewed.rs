@@ -165,6 +165,20 @@ fn no_pointer_or_later_run_leads_git_on_the_host_into_one() {
 }
 
 #[test]
+fn a_repository_that_the_users_own_git_could_stage_is_set_aside() {
+    let test_box = with_cargo();
+    let script = format!("{TOOLS}\nplant node_modules/a; echo '!node_modules' >>.gitignore");
+    test_box.script(&script).says("it is now called .git-unreviewed");
+    test_box.outside("git add -A && git commit -qm A && git status").ok();
+    assert!(!test_box.has("ran"));
+    // It would have run.
+    let undone =
+        "git reset -q HEAD~ && mv node_modules/a/.git{-unreviewed,} && git add -A; git status";
+    test_box.outside(undone).ok();
+    assert!(test_box.has("ran"));
+}
+
+#[test]
 fn a_clone_that_is_not_ignored_is_explained_and_ordinary_git_is_left_alone() {
     let test_box = with_cargo();
     let clone = "venv/lib/python3.12/site-packages/tool";
@@ -176,6 +190,7 @@ fn a_clone_that_is_not_ignored_is_explained_and_ordinary_git_is_left_alone() {
         .says("add that path to .gitignore");
     output.says(&format!("warning: the box could write {clone}/.git with no review"));
     assert_eq!(test_box.outside("git diff --cached").ok(), "");
+    test_box.outside(&format!("mv {clone}/.git-unreviewed {clone}/.git")).ok();
 
     let script = format!(
         "echo /{clone} >>.gitignore; git add -A && git commit -qm A && git update-index --index-version 4 && git status -s &&

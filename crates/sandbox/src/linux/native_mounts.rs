@@ -25,7 +25,7 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEX
 /// How far a folder is followed towards the top of its mount.
 const MAX_DEPTH: usize = 100_000;
 
-/// An error that has no code leaves it open whether the mount is made.
+/// It gives `EEXIST` if the place has a mount already. An error that has no code leaves it open whether the mount is made.
 pub fn mount(folder: BorrowedFd<'_>, place: &Path, forked: impl FnOnce()) -> io::Result<()> {
     let work = || {
         forked();
@@ -35,7 +35,11 @@ pub fn mount(folder: BorrowedFd<'_>, place: &Path, forked: impl FnOnce()) -> io:
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_EMPTY_PATH;
         let mount = open_tree(folder, "", flags)?;
         sys::restrict_mount(mount.as_fd(), INERT.bits().into(), false)?;
-        attach(&mount, &open_exact(place)?).map(|()| Vec::new())
+        let place = open_exact(place)?;
+        if describe(place.as_fd())?.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+            return Err(Errno::EXIST.into());
+        }
+        attach(&mount, &place).map(|()| Vec::new())
     };
     in_a_child(work).map(drop)
 }
@@ -76,9 +80,23 @@ pub fn detach(place: &Path, forked: impl FnOnce()) {
     });
 }
 
-/// Kills each process that stands in a native mount of `folder`, or has a folder of it open. Returns whether there was
-/// one. `proc` shows the box's processes.
-pub fn kill_holders(folder: BorrowedFd<'_>, proc: &Path, spared: &[i32]) -> io::Result<bool> {
+/// Where a process may stand although the host has moved it.
+#[derive(Clone, Copy)]
+pub enum Moved {
+    /// Anywhere in a native mount of the folder.
+    Whole,
+    /// In a part that has left its mount.
+    Part,
+}
+
+/// Kills each process that stands in such a place, or has it open. Returns whether there was one. `proc` shows the box's
+/// processes.
+pub fn kill_holders(
+    folder: BorrowedFd<'_>,
+    moved: Moved,
+    proc: &Path,
+    spared: &[i32],
+) -> io::Result<bool> {
     let work = || {
         let top = describe(folder)?;
         let own = [1, rustix::process::getpid().as_raw_nonzero().get()];
@@ -89,7 +107,7 @@ pub fn kill_holders(folder: BorrowedFd<'_>, proc: &Path, spared: &[i32]) -> io::
                 let descriptors = entries(&thread.path().join("fd")).map(|entry| entry.path());
                 descriptors.chain([thread.path().join("cwd")])
             });
-            if links.any(|link| lies_in_a_mount_of(&link, &top).unwrap_or(false)) {
+            if links.any(|link| has_moved(&link, &top, moved).unwrap_or(false)) {
                 has_killed |= sys::kill(pid, libc::SIGKILL).is_ok();
             }
         }
@@ -101,7 +119,7 @@ pub fn kill_holders(folder: BorrowedFd<'_>, proc: &Path, spared: &[i32]) -> io::
     }
 }
 
-fn lies_in_a_mount_of(link: &Path, top: &Statx) -> io::Result<bool> {
+fn has_moved(link: &Path, top: &Statx, moved: Moved) -> io::Result<bool> {
     let mut folder: OwnedFd = open(link, HANDLE, Mode::empty())?;
     for _ in 0..MAX_DEPTH {
         let found = describe(folder.as_fd())?;
@@ -109,9 +127,13 @@ fn lies_in_a_mount_of(link: &Path, top: &Statx) -> io::Result<bool> {
             return Ok(false);
         }
         if found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-            return Ok(found.stx_ino == top.stx_ino);
+            return Ok(matches!(moved, Moved::Whole) && found.stx_ino == top.stx_ino);
         }
-        folder = openat(&folder, "..", HANDLE, Mode::empty())?;
+        folder = match openat(&folder, "..", HANDLE, Mode::empty()) {
+            // The kernel says this only of a folder that is no longer below the top of its mount.
+            Err(Errno::NOENT) => return Ok(true),
+            parent => parent?,
+        };
     }
     Ok(true)
 }

@@ -44,14 +44,15 @@ fn a_folder_that_a_process_may_hold_gets_no_other_name() {
     let mut agent = test_box.start_here();
     test_box.start_holder(&mut agent, "cd app/node_modules/tides");
     let attempts = |agent: &mut crate::harness::Running| {
-        for names in ["app/node_modules old", "app/node_modules/tides tides", "app web"] {
+        assert!(agent.ask(&format!("{RENAME} app web")).contains("Device or resource busy"));
+        for names in ["app/node_modules old", "app/node_modules/tides tides"] {
             let refusal = agent.ask(&format!("{RENAME} {names}"));
             assert!(refusal.contains("Invalid cross-device link"), "{names}: {refusal}");
         }
         assert!(agent.ask("ln README.md app/node_modules/readme").contains("cross-device"));
         assert!(agent.ask("ln app/node_modules/tides/index.js index.js").contains("cross-device"));
     };
-    assert!(agent.ask(&format!("{RENAME} app web")).contains("decided ahead; `mv` copies it"));
+    assert!(agent.ask(&format!("{RENAME} app web")).contains("decided ahead; end that program"));
     attempts(&mut agent);
 
     // What follows is known only from the supervisor's list.
@@ -69,29 +70,36 @@ fn a_folder_that_a_process_may_hold_gets_no_other_name() {
         eventually("the lookup fails", || agent.ask("test -e app/node_modules") == "[1]");
     }
     agent.ask("chmod 755 app");
+    eventually("it is mounted again", || agent.ask(&is_native("app/node_modules")) == "[0]");
     attempts(&mut agent);
 
     // A copy is decided, and the holder is left with a folder that is gone.
-    assert_eq!(agent.ask("mv app web"), "[0]");
-    assert!(ask_holder(&mut agent, "echo x >.envrc").contains("No such file"));
+    assert_eq!(agent.ask("mv app/node_modules web"), "[0]");
+    assert!(ask_holder(&mut agent, "echo x >.envrc").contains(".envrc: "));
     assert_eq!(
         test_box.outside("find . -name .envrc -o -name index.js").ok(),
-        "./web/node_modules/tides/index.js\n"
+        "./web/tides/index.js\n"
     );
 }
 
 #[test]
-fn a_process_that_stands_in_a_folder_which_the_host_renames_is_ended() {
-    let test_box = with_packages();
-    let mut agent = test_box.start_here();
-    let holder = test_box.start_holder(&mut agent, "cd node_modules/tides");
-    assert_eq!(ask_holder(&mut agent, "cat index.js"), "high\n[0]");
-    let reader = agent.ask("sleep 600 <node_modules/tides/index.js >/dev/null 2>&1 & printf %s $!");
-    test_box.outside("mv node_modules src").ok();
-    assert!(agent.ask(&format!("wait {holder}")).ends_with("[137]"));
-    assert_eq!(agent.ask(&format!("kill {}", reader.trim_end_matches("[0]"))), "[0]");
-    agent.finish();
-    assert!(!test_box.log_lines("were killed").is_empty());
+fn a_process_that_stands_in_a_folder_which_the_host_moves_is_ended() {
+    for moved in ["node_modules", "node_modules/tides"] {
+        let test_box = with_packages();
+        test_box.write("project/app/node_modules/other.js", "");
+        let mut agent = test_box.start_here();
+        let holder = test_box.start_holder(&mut agent, "cd node_modules/tides");
+        assert_eq!(ask_holder(&mut agent, "cat index.js"), "high\n[0]");
+        // This one has only a file of it open, and stands in another such folder.
+        let reader =
+            "exec 3<node_modules/tides/index.js; cd app/node_modules; sleep 600 >/dev/null 2>&1 &";
+        let reader = agent.ask(&format!("({reader} printf %s $!)"));
+        test_box.outside(&format!("mv {moved} src")).ok();
+        assert!(agent.ask(&format!("wait {holder}")).ends_with("[137]"));
+        assert_eq!(agent.ask(&format!("kill {}", reader.trim_end_matches("[0]"))), "[0]");
+        agent.finish();
+        assert!(!test_box.log_lines("were killed").is_empty());
+    }
 }
 
 #[test]
