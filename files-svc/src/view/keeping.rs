@@ -354,7 +354,7 @@ pub(super) fn keeps_attributes(node: &mut Node, metadata: &Metadata) -> bool {
     let stamp = Stamp::of(metadata);
     // Of two replies that cross, the kernel may take either. So earlier attributes must be expired first.
     let keeps = matches!(node.kept_name, KeptName::InTerm(_))
-        && node.handles.is_empty()
+        && node.handles.iter().all(|handle| handle.writer.is_none())
         && node.kept_attributes.is_none_or(|kept| kept.stamp == stamp)
         && has_lasting_attributes(metadata);
     if keeps {
