@@ -135,12 +135,12 @@ fn no_index_leads_git_on_the_host_into_one() {
         assert!(!test_box.has("ran"), "{route}");
         test_box.outside("rm -rf a twin .git/sharedindex.* .git/index.lock; cp ../index .git/new; mv .git/new .git/index").ok();
     }
-    running.finish();
-    let log = test_box.here(&["log", "--denied"]);
-    assert!(log.ok().contains(".git/index"), "{}", log.stdout);
     // The check itself can tell.
     test_box.outside("cp forged .git/index; git status").ok();
     assert!(test_box.has("ran"));
+    running.finish();
+    let log = test_box.here(&["log", "--denied"]);
+    assert!(log.ok().contains(".git/index"), "{}", log.stdout);
 }
 
 #[test]
