@@ -92,8 +92,8 @@ fn each_service_holds_only_its_own() {
     test_box.outside(&format!("grep -rlE '{KEY}|PRIVATE KEY' ../state")).exits(1);
 }
 
-#[cfg(target_os = "linux")]
 /// The service is started before the policy is read, in a sandbox that has only the project.
+#[cfg(target_os = "linux")]
 #[test]
 fn the_files_service_gets_a_folder_that_only_the_policy_names_and_no_other() {
     let test_box = TestBox::new();
@@ -112,6 +112,7 @@ fn the_files_service_gets_a_folder_that_only_the_policy_names_and_no_other() {
     assert_eq!(test_box.restarts("files"), Some(0));
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_service_whose_thread_fails_is_started_again() {
     use rustix::process::{Pid, Resource, Rlimit, prlimit};

@@ -16,7 +16,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use crate::limits;
 
-/// Gathering begins after this many bytes, so only the end of a large body can be delayed.
+/// Gathering begins after this many bytes, so a connection is delayed at most once for each such amount.
 const BULK_BYTES: usize = 1 << 20;
 /// It is well below what HTTP/2 lets a peer send ahead.
 const GATHERED_BYTES: libc::c_int = 256 << 10;

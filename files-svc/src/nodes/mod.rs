@@ -66,6 +66,8 @@ pub(crate) struct Node {
     pub kept_attributes: Option<KeptAttributes>,
     /// For a folder, when its kept files were last compared with the disk.
     pub checked_at: Option<Instant>,
+    /// It then had as many as it may.
+    pub is_full: bool,
     /// Holds a deleted pipe or current folder, which can be in use without any open that this service has seen.
     pub deleted_file: Option<Arc<File>>,
 }
@@ -121,6 +123,7 @@ impl Node {
             kept_name: KeptName::No,
             kept_attributes: None,
             checked_at: None,
+            is_full: false,
             deleted_file: None,
         })
     }

@@ -17,6 +17,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use bulkhead_checkpoint::text;
 use rustix::io::Errno;
 
 use super::View;
@@ -38,6 +39,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(250);
 /// The most files that one tick compares with the disk. The attributes of further ones are expired instead.
 const MAX_CHECKED_IN_A_TICK: usize = 2048;
+/// A folder's lookup compares all its kept files with the disk, so one that is found to have this many gets no more.
+const MAX_KEPT_IN_A_FOLDER: usize = 4096;
 
 /// The filesystems whose every change goes through this kernel, and has its time noted at once: ext4, XFS, Btrfs, tmpfs,
 /// overlayfs, F2FS, ZFS and bcachefs.
@@ -101,7 +104,8 @@ impl View {
             && self.keeping.is_local(pinned)
             && !self.enforcer.case_folding.folders.is_known_to_fold(folder)
             && !self.enforcer.static_acl.tops().any(|top| top.as_os_str() == path.as_os_str())
-            && lock(&self.nodes).at(folder).is_some_and(|(id, _)| self.watcher.is_watching(id));
+            && (lock(&self.nodes).at(folder))
+                .is_some_and(|(id, it)| !it.is_full && self.watcher.is_watching(id));
         if !can_keep {
             return None;
         }
@@ -173,11 +177,12 @@ impl View {
         {
             self.note_change(id, &pinned.file, stamp);
             let cached = lock(&self.nodes).get(id).and_then(|node| node.cached.replace(stamp));
-            return Ok(if cached == Some(stamp) {
-                ListingCache::Current
-            } else {
-                ListingCache::Outdated
-            });
+            if cached == Some(stamp) {
+                return Ok(ListingCache::Current);
+            }
+            // Linux 6.9 to 6.12 keep the old listing whatever the reply says, unless the folder has a new time.
+            self.notifier.get().inspect(|it| drop(it.inval_inode(fuser::INodeNo(id), 0, 0)));
+            return Ok(ListingCache::Outdated);
         }
         self.forget_listing(id);
         Ok(ListingCache::Unused)
@@ -199,8 +204,8 @@ impl View {
         Some(CHECKED_TIME.saturating_sub(checked_at.elapsed()))
     }
 
-    /// Expires what an earlier process has let the kernel keep, and starts the thread that follows the decider's term and
-    /// checks the folders that need no lookup.
+    /// Expires what an earlier process has let the kernel keep, and starts the threads that follow the decider's term and
+    /// check the folders that need no lookup.
     pub fn keep_checking(self: &Arc<Self>) -> std::io::Result<()> {
         if !self.keeps_anything() {
             return Ok(());
@@ -215,13 +220,20 @@ impl View {
                 view.expire_attributes(id);
             }
             drop(nodes);
-            loop {
-                std::thread::sleep(TICK);
-                view.check_starting_folders();
-                view.follow_term();
-            }
+            view.at_each_tick(Self::check_starting_folders)
         };
-        std::thread::Builder::new().name("keeping".into()).spawn(check).map(drop)
+        std::thread::Builder::new().name("keeping".into()).spawn(check)?;
+        // A slow rename must not hold this up, nor a slow decider the other.
+        let view = Arc::clone(self);
+        let follow = move || view.at_each_tick(Self::follow_term);
+        std::thread::Builder::new().name("term".into()).spawn(follow).map(drop)
+    }
+
+    fn at_each_tick(&self, work: fn(&Self)) {
+        loop {
+            std::thread::sleep(TICK);
+            work(self);
+        }
     }
 
     fn follow_term(&self) {
@@ -240,17 +252,20 @@ impl View {
         }
     }
 
-    /// A path can start at a mount, a current folder or an open one, and go up from there with `..`.
+    /// A path can start at a mount, a current folder or an open one, and go up from there with `..`. An open file needs
+    /// no path at all.
     fn check_starting_folders(&self) {
+        let native = self.ahead.listed_where(|_| true).unwrap_or_default();
         let open = lock(&self.handles).nodes();
         let mut nodes = lock(&self.nodes);
         let tops = self.enforcer.static_acl.tops().chain(self.roots.iter().map(AsRef::as_ref));
+        let tops = tops.chain(native.iter().map(|folder| text::path(&folder.path)));
         let mut starts = Vec::from_iter(tops.filter_map(|top| Some(nodes.at(top)?.0)));
         starts.extend(nodes.entered().iter().chain(&open));
         let mut folders = HashSet::new();
         while let Some(id) = starts.pop() {
             let Some(node) = nodes.get(id) else { continue };
-            if node.named && node.identity.format == libc::S_IFDIR && folders.insert(id) {
+            if node.named && (node.identity.format != libc::S_IFDIR || folders.insert(id)) {
                 let path = Arc::clone(&node.path);
                 starts.extend(path.parent().and_then(|above| Some(nodes.at(above)?.0)));
             }
@@ -273,6 +288,7 @@ impl View {
         }
         let path = Arc::clone(&node.path);
         let kept = nodes.kept_in(&path);
+        nodes.get(folder)?.is_full = kept.len() >= MAX_KEPT_IN_A_FOLDER;
         match budget.checked_sub(kept.len()) {
             _ if kept.is_empty() => {}
             Some(left) => {

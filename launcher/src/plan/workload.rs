@@ -177,13 +177,19 @@ impl Plan<'_> {
         }
     }
 
-    /// Whether a hard deny lies in `/etc`, and the file's own mode does not keep other users from it.
+    /// Whether a hard deny lies in `/etc`, and the file's own mode may not keep other users from it.
     pub fn hides_public_files_in_etc(&self) -> bool {
         let is_public = |path: &PathBuf| {
             path.starts_with("/etc")
                 && path.exists()
                 && !super::lies_in(path, self.system.secrets())
         };
+        // The host may replace one of these, and give it another mode.
+        let config = self.context.config;
+        let mut own_files = config.rule_files().chain(config.secret_files());
+        if own_files.any(|path| path.starts_with("/etc") && path.exists()) {
+            return true;
+        }
         self.callers.values().any(|caller| {
             let kind = SandboxKind::Workload { reserved: BTreeSet::new() };
             let mut sandbox = Sandbox::new(kind, caller.network);

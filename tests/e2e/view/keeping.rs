@@ -290,3 +290,21 @@ fn with_the_switch_every_lookup_after_a_pause_is_decided() {
     sides.both("stat a/one.f");
     assert_eq!(sides.lookups(".f "), 2);
 }
+
+#[test]
+fn a_file_that_is_held_open_follows_an_edit_that_raises_no_event() {
+    let test_box = TestBox::new();
+    test_box.write("project/logs/a/app.log", "first");
+    sleep(SETTLING);
+    let follow = "import os, time
+file = os.open('logs/a/app.log', os.O_RDONLY)
+print(os.pread(file, 5, 0).decode(), os.fstat(file).st_size, flush=True)
+while os.fstat(file).st_size == 5:
+    time.sleep(0.02)
+print(os.pread(file, 5, 5).decode())";
+    test_box.write("project/follow.py", follow);
+    let mut running = Running::start(&mut test_box.command("shell", &["-c", "python3 follow.py"]));
+    running.expect("first 5\n");
+    test_box.outside("ln logs/a/app.log ~/other && printf later >>~/other").ok();
+    running.expect("later\n");
+}

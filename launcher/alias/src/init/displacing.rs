@@ -16,14 +16,45 @@ use rustix::io::Errno;
 
 use super::Init;
 
+/// Most paths are shorter, and reading more may take a second page.
+const USUAL_PATH_BYTES: usize = 256;
+
+/// The memory of the last caller. A package manager renames each file, and opening this is a third of what that costs.
+#[derive(Default)]
+pub(super) struct LastCaller(Option<(i32, File)>);
+
+impl LastCaller {
+    /// Called when a thread has other memory, or has ended.
+    pub fn forget(&mut self) {
+        self.0 = None;
+    }
+
+    fn read_path(&mut self, thread: i32, address: u64) -> Option<PathBuf> {
+        if self.0.as_ref().is_none_or(|(known, _)| *known != thread) {
+            self.0 = File::open(format!("/proc/{thread}/mem")).ok().map(|memory| (thread, memory));
+        }
+        let (_, memory) = self.0.as_ref()?;
+        [USUAL_PATH_BYTES, libc::PATH_MAX as usize].into_iter().find_map(|most| {
+            // The read stops short at the end of the caller's memory.
+            let mut bytes = vec![0; most];
+            let length = memory.read_at(&mut bytes, address).ok()?;
+            let path = CStr::from_bytes_until_nul(bytes.get(..length)?).ok()?;
+            Some(text::path(path.to_bytes()).into())
+        })
+    }
+}
+
 impl Init {
     pub(super) fn make_way(&mut self, call: &Call, names: [Option<Displacement>; 2]) {
-        let memory = File::open(format!("/proc/{}/mem", call.thread));
         let failure = names.into_iter().flatten().find_map(|name| {
-            let path = read_path(memory.as_ref().ok()?, name.path)?;
+            let path = self.last_caller.read_path(call.thread, name.path)?;
             let errno = self.unmount(call.thread, name, &path)?;
             Some((errno, path))
         });
+        // Init hears nothing more of a thread that it does not trace.
+        if self.tracer.job_of(call.thread).is_none() {
+            self.last_caller.forget();
+        }
         if let Some((Errno::XDEV, path)) = &failure {
             self.tell(call.thread, &format!("'{}' {IN_USE}", printable(&text::as_text(path))));
         }
@@ -48,12 +79,4 @@ impl Init {
             rustix::fs::getxattr(Path::new(&start).join(path.parent()?), question, &mut [0_u8; 0]);
         answer.err().filter(|errno| [Errno::NOTEMPTY, Errno::XDEV].contains(errno))
     }
-}
-
-fn read_path(memory: &File, address: u64) -> Option<PathBuf> {
-    // The read stops short at the end of the caller's memory.
-    let mut bytes = [0; libc::PATH_MAX as usize];
-    let length = memory.read_at(&mut bytes, address).ok()?;
-    let path = CStr::from_bytes_until_nul(bytes.get(..length)?).ok()?;
-    Some(text::path(path.to_bytes()).into())
 }

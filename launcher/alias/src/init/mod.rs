@@ -69,6 +69,8 @@ struct Init {
     tracer: tracer::Tracer,
     #[cfg(target_os = "linux")]
     obstacles: obstacles::Obstacles,
+    #[cfg(target_os = "linux")]
+    last_caller: displacing::LastCaller,
     /// Messages that arrived while an exit status was being recorded.
     postponed: VecDeque<(ToInit, Vec<OwnedFd>)>,
     /// Exit once no process and no client is left.
@@ -115,6 +117,8 @@ impl Init {
             tracer: Default::default(),
             #[cfg(target_os = "linux")]
             obstacles: obstacles::Obstacles::new()?,
+            #[cfg(target_os = "linux")]
+            last_caller: Default::default(),
             postponed: VecDeque::new(),
             closing: false,
             terminated: false,

@@ -156,6 +156,7 @@ impl Init {
                 ptrace::resume(id, 0);
             }
             Stop::Exec { former } => {
+                self.last_caller.forget();
                 // A thread that calls exec takes over the id of its process.
                 if former != id {
                     self.forget(former)?;
@@ -332,6 +333,7 @@ impl Init {
 
     fn forget(&mut self, id: i32) -> Result<(), ChannelError> {
         self.tracer.denial_links.clear(id);
+        self.last_caller.forget();
         let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else {
             return Ok(());
         };
