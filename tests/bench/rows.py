@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import growth
+import installs
 import mcp_calls
 import memory
-import packages
 import programs
 import recovery
 import undo_cost
@@ -87,12 +87,12 @@ def command_rows() -> Iterator[Row]:
 def package_rows() -> Iterator[Row]:
     needs = [programs.node_folder, programs.packages, programs.pnpm, programs.uv]
     for key, title, goal, job in (
-        ("npm", "`npm ci` from a warm cache", 1.2, packages.NPM),
-        ("node", "Node loading those packages", 1.2, packages.LOAD),
-        ("packages-grep", "`grep -r` in `node_modules`", 1.5, packages.SEARCH),
-        ("packages-remove", "`rm -rf node_modules`", 1.5, packages.REMOVE),
-        ("pnpm", "`pnpm install` from a warm store", 1.5, packages.PNPM),
-        ("uv", "`uv pip install` from a warm cache", 1.5, packages.UV),
+        ("npm", "`npm ci` from a warm cache", 1.2, installs.NPM),
+        ("node", "Node loading those packages", 1.2, installs.LOAD),
+        ("packages-grep", "`grep -r` in `node_modules`", 1.5, installs.SEARCH),
+        ("packages-remove", "`rm -rf node_modules`", 1.5, installs.REMOVE),
+        ("pnpm", "`pnpm install` from a warm store", 1.5, installs.PNPM),
+        ("uv", "`uv pip install` from a warm cache", 1.5, installs.UV),
     ):
         yield Row(key, title, "native", at_most(goal), 7, job.set_up, needs)
 
