@@ -19,7 +19,7 @@ PROJECT_FILES = (
     "requirements.txt",
 )
 # A cache is known by its registry's address, even offline.
-REGISTRY = '--registry "$(<~/registry)"'
+REGISTRY = '--registry "$(<~/npm-registry)"'
 NPM_CI = (
     f"npm ci --offline --cache ~/cache/npm {REGISTRY} "
     "--ignore-scripts --no-audit --no-fund --silent"
@@ -40,7 +40,7 @@ def furnish(worker: Worker) -> None:
     home = Path(must_run(worker, "printf %s ~"))
     shutil.copytree(programs.packages() / "cache", home / "cache", symlinks=True)
     shutil.copytree(programs.pnpm(), home / "pnpm")
-    shutil.copy(programs.packages() / "registry", home)
+    shutil.copy(programs.packages() / "npm-registry", home)
     shutil.copy(programs.uv(), home)
 
 
