@@ -1,14 +1,17 @@
 //! Puts a run on the box's list, covers it with a snapshot where the view cannot save its changes, and sums up what it
 //! changed.
 
-use std::fs::DirBuilder;
+use std::collections::BTreeSet;
+use std::fs::{DirBuilder, File};
+use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use bulkhead_changes::git;
 use bulkhead_changes::snapshot::{self, SnapshotError};
 use bulkhead_changes::{Change, FileChange, Kind, Overview, Run, RunRecord, Timeline};
-use bulkhead_config::Config;
+use bulkhead_config::{Config, HostEnv};
 use bulkhead_preset::Preset;
 use bulkhead_proto::text::{self, as_text};
 use bulkhead_review::Reviewer;
@@ -19,6 +22,8 @@ use crate::plan::Plan;
 
 /// The name of a `.git` that git must not find.
 const SET_ASIDE: &str = ".git-unreviewed";
+/// How long the end of a run searches for those.
+const STRAYS_TIMEOUT: Duration = Duration::from_secs(10);
 
 const FILES_SHOWN: usize = 6;
 const HELD_SHOWN: usize = 12;
@@ -125,6 +130,7 @@ pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed>
 /// Returns the warnings.
 pub(crate) fn set_strays_aside(
     config: &Config,
+    host_env: &HostEnv,
     run: &Run,
     preset: &Preset,
     reviewer: &Reviewer,
@@ -134,34 +140,84 @@ pub(crate) fn set_strays_aside(
     if preset.unreviewed.is_none() || !may_have_changed {
         return Vec::new();
     }
-    let (moved, left): (Vec<_>, Vec<_>) =
-        reviewer.strays().into_iter().partition(|it| set_aside(it).is_ok());
-    let warning = |strays: Vec<PathBuf>, outcome: &str| {
+    let ignored = preset.ignored_everywhere(config, host_env);
+    let deadline = Instant::now() + STRAYS_TIMEOUT;
+    let [mut moved, mut left, mut earlier] = [const { BTreeSet::new() }; 3];
+    let mut first_name = None;
+    // A repository hides those inside it from git, until it is set aside.
+    let has_timed_out = loop {
+        let strays = reviewer.strays(config, &ignored, deadline);
+        let moved_before = moved.len();
+        earlier.extend(strays.earlier);
+        for entry in strays.changed {
+            let Ok(name) = set_aside(&entry) else {
+                left.insert(entry);
+                continue;
+            };
+            if moved.first().is_none_or(|first| entry < *first) {
+                first_name = Some(name);
+            }
+            moved.insert(entry);
+        }
+        if strays.has_timed_out || moved.len() == moved_before {
+            break strays.has_timed_out;
+        }
+    };
+    let risk =
+        "after a `git add`, `commit -a` or checkout outside the box, git would run what that names";
+    let warning = |who: &str, strays: BTreeSet<PathBuf>, outcome: &str| {
         let first = text::printable(&shown(strays.first()?, run));
         let more = if strays.len() > 1 {
             format!(" and {} more", strays.len() - 1)
         } else {
             String::new()
         };
-        Some(format!(
-            "the box could write {first}{more} with no review, and after a `git add`, `commit -a` or checkout outside \
-             the box, git would run what that names; {outcome}"
-        ))
+        Some(format!("{who} could write {first}{more} with no review, and {risk}; {outcome}"))
     };
     let renamed = format!(
-        "it is now called {SET_ASIDE}, and if you trust it, rename it back and have git ignore its folder"
+        "it is now called {}, and if you trust it, rename it back and have git ignore its folder",
+        first_name.unwrap_or_default()
     );
-    warning(moved, &renamed).into_iter().chain(warning(left, "delete it first")).collect()
+    let unfinished = format!(
+        "the search for repositories among packages and cargo's output took too long; the box could write a .git there \
+         with no review, and {risk}"
+    );
+    let warnings = [
+        warning("the box", moved, &renamed),
+        warning("the box", left, "delete it first"),
+        warning("an earlier run", earlier, "unless it is your own, delete it first"),
+        has_timed_out.then_some(unfinished),
+    ];
+    warnings.into_iter().flatten().collect()
 }
 
-/// The box chose the path, so no link in it is followed.
-fn set_aside(entry: &Path) -> std::io::Result<()> {
-    use rustix::fs::{Mode, OFlags, RenameFlags, renameat_with};
+/// Returns the new name. The box chose the path, so no link in it is followed.
+fn set_aside(entry: &Path) -> std::io::Result<String> {
+    use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags, openat, renameat_with, unlinkat};
     let (folder, name) =
         entry.parent().zip(entry.file_name()).ok_or(std::io::ErrorKind::NotFound)?;
-    let folder =
-        bulkhead_proto::open_exact(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-    Ok(renameat_with(&folder, name, &folder, SET_ASIDE, RenameFlags::NOREPLACE)?)
+    let as_a_folder = OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let folder = bulkhead_proto::open_exact(folder, as_a_folder, Mode::empty())?;
+    let rename = |new: String| {
+        renameat_with(&folder, name, &folder, &new, RenameFlags::NOREPLACE).map(|()| new)
+    };
+    let new = match rename(SET_ASIDE.into()) {
+        Err(rustix::io::Errno::EXIST) => {
+            rename(format!("{SET_ASIDE}-{}", text::random_hex::<4>()?))
+        }
+        other => other,
+    }?;
+    let ignore_it = || -> std::io::Result<()> {
+        let inside = openat(&folder, &new, as_a_folder | OFlags::NOFOLLOW, Mode::empty())?;
+        // If one stays in the way, the next call fails.
+        let _ = unlinkat(&inside, ".gitignore", AtFlags::empty());
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        File::from(openat(&inside, ".gitignore", flags, Mode::from_raw_mode(0o644))?)
+            .write_all(b"*\n")
+    };
+    // This only keeps `git add` and `git clean` from taking it, and a `.git` may be a file.
+    let _ = ignore_it();
+    Ok(new)
 }
 
 /// Whole lines, of which there are none if no change is held. Git has new content for the `staged` files.

@@ -190,7 +190,8 @@ fn start_and_run(
     let with_secrets = || periodic::beside(|| fetcher.serve(&secret_requests), run_and_stop);
     let (ended, stopped) = periodic::beside(answer, || periodic::beside(answer_git, with_secrets));
     let (stopped, left_in_tmp) = stopped;
-    let strays = preset.as_ref().map(|it| changes::set_strays_aside(config, &run, it, &reviewer));
+    let strays =
+        preset.as_ref().map(|it| changes::set_strays_aside(config, operator, &run, it, &reviewer));
     let staged = reviewer.finish();
     let which = config_flag(config, operator);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));

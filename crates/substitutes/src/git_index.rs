@@ -5,6 +5,7 @@
 //! asked, since the answer must hold for a file that is half written, and under any settings that the box may give the
 //! repository later. So this reads only modes and names, in every way that git might, and is as lenient as git is.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -31,9 +32,13 @@ const KNOWN_MORE_FLAGS: usize = 0x6000;
 const OFFSET_TABLE: &[u8] = b"IEOT";
 /// How many bytes of entries and names a search may go through, for each byte of the file.
 const MAX_WORK: usize = 32;
+/// An index with more counts as too large.
+const MAX_ROUTES: usize = 1000;
+/// How many readings a search can take up again. Any further one starts anew.
+const MAX_CURSORS: usize = 256;
 
 /// How an index may lead git into such a folder.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Route {
     Submodule(Vec<u8>),
     /// The other part of a split index can turn any entry into a submodule, without naming it.
@@ -43,53 +48,111 @@ pub enum Route {
     TooLarge,
 }
 
+/// How far a file has been searched, so that one that grows is not searched from its start each time.
+#[derive(Default)]
+pub struct Progress {
+    /// Where the name of a table of offsets occurs, in the first `length` bytes.
+    tables: Vec<usize>,
+    length: usize,
+    /// By a block's start and count, and the size of a hash.
+    cursors: BTreeMap<(usize, usize, usize), Cursor>,
+}
+
+/// One reading of one block of entries.
+#[derive(Clone, Default)]
+struct Cursor {
+    at: usize,
+    left: usize,
+    name: Vec<u8>,
+    previous_length: Option<usize>,
+    routes: BTreeSet<Route>,
+    work: usize,
+}
+
 struct Search<'a> {
     content: &'a [u8],
     is_shared: bool,
     /// In version 4, each name is the start of the one before and a new end.
     shares_names: bool,
+    /// An entry that starts before this lies wholly in `content`.
+    settled_end: usize,
     work: usize,
 }
 
 /// `path` is the name under which git will find the content.
-pub fn find_route(path: &Path, content: &[u8]) -> Option<Route> {
-    if !content.starts_with(b"DIRC") {
-        return None;
+pub fn find_routes(path: &Path, content: &[u8]) -> BTreeSet<Route> {
+    Progress::default().find_routes(path, content)
+}
+
+impl Progress {
+    /// Gives what [`find_routes`] gives. `content` must start with that of the call before, and have the same `path`.
+    pub fn find_routes(&mut self, path: &Path, content: &[u8]) -> BTreeSet<Route> {
+        let mut routes = BTreeSet::new();
+        if !content.starts_with(b"DIRC") {
+            return routes;
+        }
+        let mut search = Search {
+            content,
+            is_shared: is_a_shared_index(path),
+            shares_names: number::<4>(content, 4) == 4,
+            // A name's length is either in the flags, or it ends at a NUL.
+            settled_end: memchr::memrchr(0, content).unwrap_or(0).saturating_sub(2 * NAME_LENGTH),
+            work: 0,
+        };
+        let from = self.length.saturating_sub(OFFSET_TABLE.len() - 1);
+        let new = memchr::memmem::find_iter(content.get(from..).unwrap_or_default(), OFFSET_TABLE);
+        self.tables.extend(new.map(|at| from + at));
+        self.length = content.len();
+        let tables = self.tables.iter().filter(|at| number::<4>(content, *at + 8) == 1);
+        let blocks = tables.flat_map(|at| {
+            let end = content.len().min((at + 8).saturating_add(number::<4>(content, at + 4)));
+            let block = |at| (number::<4>(content, at), number::<4>(content, at + 4));
+            (at + 12..end).step_by(8).map(block)
+        });
+        for (at, left) in [(HEADER_BYTES, number::<4>(content, 8))].into_iter().chain(blocks) {
+            for hash_bytes in HASH_BYTES {
+                let key = (at, left, hash_bytes);
+                let new = || Cursor { at, left, ..Cursor::default() };
+                let mut cursor = self.cursors.remove(&key).unwrap_or_else(new);
+                routes.extend(search.block(&mut cursor, hash_bytes).unwrap_or_default());
+                if self.cursors.len() < MAX_CURSORS {
+                    self.cursors.insert(key, cursor);
+                }
+                if search.is_exhausted() || routes.len() > MAX_ROUTES {
+                    routes.insert(Route::TooLarge);
+                    return routes;
+                }
+            }
+        }
+        routes
     }
-    let mut search = Search {
-        content,
-        is_shared: is_a_shared_index(path),
-        shares_names: number::<4>(content, 4) == 4,
-        work: 0,
-    };
-    let tables = memchr::memmem::find_iter(content, OFFSET_TABLE)
-        .filter(|at| number::<4>(content, at + 8) == 1);
-    let blocks = tables.flat_map(|at| {
-        let end = content.len().min((at + 8).saturating_add(number::<4>(content, at + 4)));
-        let block = |at| (number::<4>(content, at), number::<4>(content, at + 4));
-        (at + 12..end).step_by(8).map(block)
-    });
-    let mut blocks = [(HEADER_BYTES, number::<4>(content, 8))].into_iter().chain(blocks);
-    blocks.find_map(|block| HASH_BYTES.iter().find_map(|hash| search.block(block, *hash)))
 }
 
 impl Search<'_> {
-    /// Finds nothing in a block at which git would give up, as it soon does under the wrong hash.
-    fn block(&mut self, (mut at, count): (usize, usize), hash_bytes: usize) -> Option<Route> {
-        let mut found = None;
-        let mut name = Vec::new();
-        let mut previous_length = None;
-        self.work += 1;
-        for _ in 0..count {
-            if self.is_exhausted() || at >= self.content.len() {
-                break;
-            }
-            let mode = number::<4>(self.content, at + MODE_OFFSET) as u32;
-            at = self.entry(at, hash_bytes, &mut name, &mut previous_length).continue_value()?;
+    /// Finds nothing in a block at which git would give up, as it soon does under the wrong hash. `settled` moves past
+    /// the entries that no further bytes could change.
+    fn block(&mut self, settled: &mut Cursor, hash_bytes: usize) -> Option<BTreeSet<Route>> {
+        self.work += settled.work + 1;
+        self.read_up_to(self.settled_end, settled, hash_bytes)?;
+        let mut rest = settled.clone();
+        self.read_up_to(self.content.len(), &mut rest, hash_bytes)?;
+        Some(rest.routes)
+    }
+
+    /// Reads the entries that start before `end`. It stays before one at which git would give up.
+    fn read_up_to(&mut self, end: usize, cursor: &mut Cursor, hash_bytes: usize) -> Option<()> {
+        while cursor.left > 0 && cursor.at < end && !self.is_exhausted() {
+            let Cursor { at, left, name, previous_length, routes, work } = cursor;
+            let mode = number::<4>(self.content, *at + MODE_OFFSET) as u32;
+            *at = self.entry(*at, hash_bytes, name, previous_length).continue_value()?;
+            *left -= 1;
+            *work += HASH_OFFSET + name.len();
             self.work += HASH_OFFSET + name.len();
-            found = found.or_else(|| self.route_of(mode, &name));
+            if routes.len() <= MAX_ROUTES {
+                routes.extend(self.route_of(mode, name));
+            }
         }
-        found.or_else(|| self.is_exhausted().then_some(Route::TooLarge))
+        Some(())
     }
 
     fn is_exhausted(&self) -> bool {
@@ -144,11 +207,27 @@ impl Search<'_> {
         }
         let name = (is_a_submodule || self.is_shared).then(|| up_to_nul(name))?;
         let route = if is_a_submodule { Route::Submodule } else { Route::SharedEntry };
-        // Git writes no such name but follows one, and the box has a home and other folders outside the project.
-        let leads_out =
-            name.starts_with(b"/") || name.split(|it| *it == b'/').any(|it| it == b"..");
-        (leads_in(name) || is_a_submodule && leads_out).then(|| route(name.into()))
+        let is_a_route = leads_in(name) || is_a_submodule && leads_out(name);
+        is_a_route
+            .then(|| if name.len() > NAME_LENGTH { Route::TooLarge } else { route(name.into()) })
     }
+}
+
+/// Git writes no such name but follows one, and the box has a home and other folders outside the project.
+fn leads_out(name: &[u8]) -> bool {
+    let mut names = name.split(|it| *it == b'/').filter(|it| !matches!(*it, b"" | b"."));
+    if names.clone().any(|it| it == b"..") {
+        return true;
+    }
+    // Under the wrong hash, a name is made of an entry's times and hash, and may start with a slash by chance. The box
+    // can make nothing in `/`, and so must name a folder that a system could have there.
+    let first = names.next().filter(|_| name.starts_with(b"/"));
+    first.and_then(|it| str::from_utf8(it).ok()).is_some_and(|first| {
+        let is_a_word = || {
+            first.len() > 2 && first.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
+        };
+        !first.contains(char::is_control) && (names.next().is_some() || is_a_word())
+    })
 }
 
 impl fmt::Display for Route {
@@ -209,7 +288,7 @@ mod tests {
     }
 
     fn route(content: &[u8]) -> Option<Route> {
-        find_route(Path::new("index"), content)
+        find_routes(Path::new("index"), content).pop_first()
     }
 
     #[test]
@@ -220,7 +299,9 @@ mod tests {
             "ſite-packages/a",
             "target/a-b-c/debug/a",
             "target/./debug",
-            "/a",
+            "/srv",
+            "/u/a",
+            "//./Données (2)/\u{1}",
             "a/../../b",
         ];
         let outside = ["lib", "node_modules.old/a", "target", "target/doc/debug", "src/debug"];
@@ -259,6 +340,52 @@ mod tests {
             }
         }
         assert!(found > 300);
+    }
+
+    /// An index as git writes it, with times and hashes that follow from `seed`.
+    fn honest(seed: u32, count: u8) -> Vec<u8> {
+        let entries = (0..count).flat_map(|number| {
+            let random = |part: u8| {
+                let mut hasher = std::hash::DefaultHasher::new();
+                std::hash::Hash::hash(&(seed, number, part), &mut hasher);
+                std::hash::Hasher::finish(&hasher)
+            };
+            let name = ["README.md", "a", "src/main.rs", "Makefile", "docs/notes.txt"];
+            let mut entry = entry(0o100_644, name[random(0) as usize % name.len()], 20);
+            let seconds = 1_700_000_000 + random(1) as u32 % 100_000_000;
+            let time = [seconds, random(2) as u32 % 1_000_000_000].map(u32::to_be_bytes).concat();
+            entry[..16].copy_from_slice(&time.repeat(2));
+            let hash = [3, 4, 5].map(|part| random(part).to_be_bytes()).concat();
+            entry[40..60].copy_from_slice(&hash[..20]);
+            entry
+        });
+        index(count, &entries.collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn chance_makes_no_route_of_an_honest_index() {
+        let refused = |seed: &u32| route(&honest(*seed, 2 + (seed % 7) as u8)).is_some();
+        assert_eq!((0..60_000).filter(refused).collect::<Vec<_>>(), [0; 0]);
+        for name in ["/", "/x", "/\u{1}a/b", "/a$~"] {
+            assert_eq!(route(&index(1, &entry(SUBMODULE, name, 32))), None);
+        }
+    }
+
+    #[test]
+    fn a_growing_index_is_searched_once_and_gives_the_same() {
+        let mut whole = honest(0, 250);
+        whole[11] += 1;
+        whole.extend(entry(SUBMODULE, "node_modules", 20));
+        whole.extend(entry(SUBMODULE, "site-packages", 20));
+        let last = (whole.len() as u32 - 80).to_be_bytes();
+        whole.extend([&b"IEOT\0\0\0\x0c\0\0\0\x01"[..], &last, b"\0\0\0\x01"].concat());
+        let (path, mut progress) = (Path::new("index"), Progress::default());
+        for length in (0..whole.len() - 200).step_by(97).chain(whole.len() - 200..=whole.len()) {
+            let start = &whole[..length];
+            assert_eq!(progress.find_routes(path, start), find_routes(path, start), "{length}");
+        }
+        assert_eq!(find_routes(path, &whole).len(), 2);
+        assert!(progress.cursors[&(HEADER_BYTES, 251, 20)].at + 3 * NAME_LENGTH > whole.len());
     }
 
     #[test]

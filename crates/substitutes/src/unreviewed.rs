@@ -50,7 +50,7 @@ pub fn is_dot_git(path: &Path) -> bool {
     path.file_name().is_some_and(|name| is_named(name.as_encoded_bytes(), ".git"))
 }
 
-pub(crate) fn is_a_shared_index(path: &Path) -> bool {
+pub fn is_a_shared_index(path: &Path) -> bool {
     path.file_stem().map(OsStr::as_encoded_bytes).is_some_and(|it| is_named(it, "sharedindex"))
 }
 

@@ -43,6 +43,17 @@ pub struct Unreviewed {
     pub cargo_targets: Vec<PathBuf>,
 }
 
+/// For each kind of folder, the patterns of its label and then those of its exceptions. One without folders is left out.
+pub fn unguarded_patterns(config: &Config) -> Vec<[Vec<String>; 2]> {
+    let patterns = |name: &str| {
+        let labels = config.labels.iter().filter(|label| label.name == name);
+        labels.flat_map(|label| label.patterns.clone()).collect::<Vec<_>>()
+    };
+    let kinds = [PACKAGES, CARGO].into_iter().zip(STILL_GUARDED);
+    let kinds = kinds.map(|(label, (exceptions, _))| [label, exceptions].map(patterns));
+    kinds.filter(|[folders, _]| !folders.is_empty()).collect()
+}
+
 /// Whether the config has the default labels, and a view that can keep git out of the folders.
 pub(crate) fn are_possible(config: &Config) -> bool {
     let mut names = [PACKAGES, CARGO].into_iter().chain(STILL_GUARDED.map(|(name, _)| name));
@@ -57,7 +68,7 @@ pub(crate) fn has_an_index_that_leads_in(own: Option<&Repository>, entries: &[Pa
     let git_folder = own.map(|it| it.common.as_path());
     let indexes: BTreeSet<_> =
         entries.iter().chain(&in_own).filter(|path| is_an_index(path, git_folder)).collect();
-    indexes.into_iter().any(|path| git_index::find_route(path, &read_index(path)).is_some())
+    indexes.into_iter().any(|path| !git_index::find_routes(path, &read_index(path)).is_empty())
 }
 
 /// The same for a `.git` file or a remote.
@@ -132,9 +143,10 @@ fn added_patterns(config: &Config, names: &[&str]) -> Vec<String> {
     config.labels.iter().filter(|it| names.contains(&it.name.as_str())).flat_map(added).collect()
 }
 
-/// It opens without blocking, since a pipe in the file's place must not hang the start.
+/// It opens without blocking, since a pipe in the file's place must not hang the start. The box may have made a link.
 fn read_index(path: &Path) -> Vec<u8> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let flags =
+        OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let mut content = Vec::new();
     if let Ok(file) = rustix::fs::open(path, flags, Mode::empty()) {
         // Git could not read the rest either.

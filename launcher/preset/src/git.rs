@@ -63,20 +63,10 @@ pub(crate) fn add_to_overlay(
     }
     run.extend(run_by(trusted_paths, settings, top));
 
-    let default_ignore = || {
-        crate::host_files::variable("XDG_CONFIG_HOME")
-            .map_or_else(|| trusted_paths.path("~/.config"), PathBuf::from)
-            .join("git/ignore")
-    };
-    let own_ignore =
-        settings.iter().rfind(|setting| setting.key == "core.excludesfile" && !setting.is_local);
-    let own_ignore = trusted_paths.read(
-        &own_ignore.map_or_else(default_ignore, |setting| trusted_paths.path(&setting.value)),
-    );
     // Where secrets are masked, a file that the box makes is its own whatever its name.
     let masks = config.diverts() && config.labels.iter().any(|label| label.name == hooks::SECRETS);
     let unreadable = if masks { String::new() } else { data.ignore.join("\n") };
-    let ignore = format!("{unreadable}\n{}\n", own_ignore.unwrap_or_default());
+    let ignore = format!("{unreadable}\n{}\n", own_ignore(trusted_paths, settings));
     // Runs that share a home may differ in both files.
     let suffix = if config.slot == 1 { String::new() } else { format!("-{}", config.slot) };
     let [config_file, ignore_file] =
@@ -86,6 +76,20 @@ pub(crate) fn add_to_overlay(
     }
     let text = config_text(settings, data, &ignore_file, config.diverts());
     ([(config_file, text), (ignore_file, ignore)], run)
+}
+
+/// The text of the operator's own ignore file.
+pub(crate) fn own_ignore(trusted_paths: &TrustedPaths<'_>, settings: &[Setting]) -> String {
+    let default_ignore = || {
+        crate::host_files::variable("XDG_CONFIG_HOME")
+            .map_or_else(|| trusted_paths.path("~/.config"), PathBuf::from)
+            .join("git/ignore")
+    };
+    let named =
+        settings.iter().rfind(|setting| setting.key == "core.excludesfile" && !setting.is_local);
+    let text = trusted_paths
+        .read(&named.map_or_else(default_ignore, |setting| trusted_paths.path(&setting.value)));
+    text.unwrap_or_default()
 }
 
 /// If `top` is a linked worktree: the top of the main one, or the repository itself if that is bare.

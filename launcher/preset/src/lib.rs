@@ -51,7 +51,7 @@ use catalog::Catalog;
 pub use catalog::agent_utilities;
 use choice::Choice;
 pub use committed::{CommittedLabels, label_for_decider};
-pub use exemptions::Unreviewed;
+pub use exemptions::{Unreviewed, unguarded_patterns};
 pub use flags::Flags;
 pub use git::Setting as GitSetting;
 pub use git_storage::git_storage;
@@ -154,6 +154,11 @@ impl Preset {
         self.home.fill(&config.shared_dir, &variables, &entries.collect::<String>(), is_alone)
     }
 
+    /// What the operator's git ignores in every repository.
+    pub fn ignored_everywhere(&self, config: &Config, host_env: &HostEnv) -> String {
+        git::own_ignore(&TrustedPaths::new(config, host_env), &self.git_settings)
+    }
+
     pub fn home(&self) -> &Path {
         &self.home.path
     }
@@ -250,7 +255,7 @@ pub fn prepare(
     preset.home.git_ignore.1.push_str(&secrets.ignore);
     let mut frozen = Vec::new();
     if config.diverts() {
-        preset.committed_secrets = secrets.tracked;
+        preset.committed_secrets = secrets.tracked.into_iter().map(|(path, _)| path).collect();
     }
     if config.engine == Engine::Portable {
         let (found, warning) = portable::find_hooks(&config);
@@ -279,22 +284,21 @@ pub fn prepare(
 fn search_project(config: &mut Config, host_env: &HostEnv, preset: &mut Preset) -> masked::Secrets {
     let mut entries = masked::entries(config);
     let own = plumbing::Repository::around(&config.workspace);
-    if !exemptions::are_possible(config)
-        || exemptions::has_an_index_that_leads_in(own.as_ref(), &entries)
-    {
+    if !exemptions::are_possible(config) {
         return masked::find(config, host_env, entries);
     }
-    let has_a_pointer =
-        exemptions::has_a_pointer_that_leads_in(&config.top, &entries, &preset.git_settings);
+    let is_led_in = exemptions::has_an_index_that_leads_in(own.as_ref(), &entries)
+        || exemptions::has_a_pointer_that_leads_in(&config.top, &entries, &preset.git_settings);
     let is_complete = entries.len() < masked::MAX_ENTRIES;
     let mut cargo = cargo_output::find(config, if is_complete { &entries } else { &[] });
+    let has_a_token = masked::has_a_token_for_git(config, &cargo.copies);
     entries.extend(cargo.copies);
     let secrets = masked::find(config, host_env, entries);
     // A build may copy any secret into its output.
-    if !secrets.tracked.is_empty() || !secrets.untracked.is_empty() {
+    if has_a_token || !cargo.targets.is_empty() && secrets.has_any_to_hide() {
         cargo.targets.clear();
     }
-    if !has_a_pointer {
+    if !is_led_in {
         exemptions::add_labels(config, &cargo.targets);
     }
     preset.unreviewed =

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use bulkhead_change_store::disk::Found;
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_policy_schema::label_globs;
-use bulkhead_proto::text::{as_text, printable};
+use bulkhead_proto::text::{as_text, hex, printable};
 use bulkhead_substitutes::{Origin, Store, Version};
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
-use crate::hooks::{LINKED_ENV, NOT_SECRETS, SECRETS};
+use crate::hooks::{GIT, LINKED_ENV, NOT_SECRETS, SECRETS};
 use crate::host_files::{TrustedPaths, entries_within, read_text};
 use crate::plumbing::Repository;
 use crate::{Result, git, project};
@@ -25,10 +26,24 @@ const NAMES_SHOWN: usize = 3;
 
 #[derive(Default)]
 pub(crate) struct Secrets {
-    pub tracked: Vec<PathBuf>,
+    /// Each with the id of the blob that the index has for it.
+    pub tracked: Vec<(PathBuf, String)>,
     pub untracked: Vec<PathBuf>,
     /// The lines of an ignore file for the untracked ones.
     pub ignore: String,
+}
+
+impl Secrets {
+    /// Whether one differs from what git gives the box anyway.
+    pub fn has_any_to_hide(&self) -> bool {
+        let is_as_staged = |(path, id): &(PathBuf, String)| {
+            let Ok((version, _)) = Version::read(path) else { return false };
+            let header = format!("blob {}\0", version.bytes().len());
+            let hash = if id.len() == 64 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY };
+            hex(digest(hash, &[header.as_bytes(), version.bytes()].concat())) == *id
+        };
+        !self.untracked.is_empty() || !self.tracked.iter().all(is_as_staged)
+    }
 }
 
 /// Lists the project's files, with the nearest first. It lists none if the config knows no secrets.
@@ -44,33 +59,45 @@ pub(crate) fn entries(config: &Config) -> Vec<PathBuf> {
     entries_within(above.unwrap_or(&config.workspace).clone(), MAX_DEPTH, MAX_ENTRIES)
 }
 
+fn globs(config: &Config, names: &[&str]) -> globset::GlobSet {
+    let labels = config.labels.iter().filter(|label| names.contains(&label.name.as_str()));
+    label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
+}
+
+/// Whether one of the paths is a repository's config that has something to mask.
+pub(crate) fn has_a_token_for_git(config: &Config, paths: &[PathBuf]) -> bool {
+    let configs =
+        paths.iter().filter(|it| it.ends_with("config") || it.ends_with("config.worktree"));
+    let with_a_token: Vec<_> = configs.filter(|path| has_a_secret(config, path)).collect();
+    !with_a_token.is_empty() && {
+        let (git, exempt) = (globs(config, &[GIT]), globs(config, &EXEMPTIONS));
+        with_a_token.iter().any(|path| git.is_match(path) && !exempt.is_match(path))
+    }
+}
+
 pub(crate) fn find(config: &Config, host_env: &HostEnv, mut found: Vec<PathBuf>) -> Secrets {
     let mut secrets = Secrets::default();
-    let globs = |names: &[&str]| {
-        let labels = config.labels.iter().filter(|label| names.contains(&label.name.as_str()));
-        label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
-    };
-    let labelled = globs(&[SECRETS, LINKED_ENV]);
+    let labelled = globs(config, &[SECRETS, LINKED_ENV]);
     found.retain(|path| labelled.is_match(path));
     if found.is_empty() {
         return secrets;
     }
-    let exempt = globs(&EXEMPTIONS);
+    let exempt = globs(config, &EXEMPTIONS);
     found.retain(|path| !exempt.is_match(path) && has_a_secret(config, path));
 
     let git = git::program(&TrustedPaths::new(config, host_env));
-    let mut staged: BTreeMap<PathBuf, BTreeSet<PathBuf>> = BTreeMap::new();
+    let mut staged: BTreeMap<PathBuf, BTreeMap<PathBuf, String>> = BTreeMap::new();
     for path in found.iter().cloned() {
         let repository = Repository::around(&path).filter(|it| !host_env.home.starts_with(&it.top));
         let top = repository.as_ref().map_or(&config.workspace, |it| &it.top);
-        let is_tracked = repository.as_ref().zip(git.as_ref()).is_some_and(|(repository, git)| {
+        let blob = repository.as_ref().zip(git.as_ref()).and_then(|(repository, git)| {
             staged
                 .entry(top.clone())
                 .or_insert_with(|| staged_among(repository, git, &found))
-                .contains(&path)
+                .remove(&path)
         });
-        if is_tracked {
-            secrets.tracked.push(path);
+        if let Some(blob) = blob {
+            secrets.tracked.push((path, blob));
         } else {
             secrets.ignore.extend(path.strip_prefix(top).ok().and_then(ignore_line));
             secrets.untracked.push(path);
@@ -79,13 +106,17 @@ pub(crate) fn find(config: &Config, host_env: &HostEnv, mut found: Vec<PathBuf>)
     secrets
 }
 
-fn staged_among(repository: &Repository, git: &Path, paths: &[PathBuf]) -> BTreeSet<PathBuf> {
+fn staged_among(
+    repository: &Repository,
+    git: &Path,
+    paths: &[PathBuf],
+) -> BTreeMap<PathBuf, String> {
     let wanted: BTreeSet<_> =
         paths.iter().filter_map(|it| it.strip_prefix(&repository.top).ok()).collect();
-    let mut staged = BTreeSet::new();
+    let mut staged = BTreeMap::new();
     // If git fails, they count as untracked, which hides more.
-    let _ = repository.staged(git, &mut |_, path| {
-        staged.extend(wanted.contains(path).then(|| repository.top.join(path)))
+    let _ = repository.staged(git, &mut |id, path| {
+        staged.extend(wanted.contains(path).then(|| (repository.top.join(path), id.into())))
     });
     staged
 }

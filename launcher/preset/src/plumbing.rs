@@ -169,9 +169,21 @@ impl Repository {
     }
 
     /// Calls `note` with each path that is in the index or not ignored. A repository in the work tree is one path.
-    pub fn addable(&self, git: &Path, note: &mut impl FnMut(&Path)) -> Result<(), GitError> {
+    /// `ignored` is the text of the user's own ignore file.
+    pub fn addable(
+        &self,
+        git: &Path,
+        ignored: &str,
+        note: &mut impl FnMut(&Path),
+    ) -> Result<(), GitError> {
+        // Git reads it from this default place only if the repository's config names no other, as with the user's own.
+        let settings = tempfile::tempdir()?;
+        std::fs::create_dir(settings.path().join("git"))?;
+        std::fs::write(settings.path().join("git/ignore"), ignored)?;
+        let mut command = Command::new(git);
+        command.env_clear().env("XDG_CONFIG_HOME", settings.path());
         let options = ["--cached", "--others", "--exclude-standard", "-z"];
-        let output = self.run_in(&self.top, git, "ls-files", &options, input([""; 0])?)?;
+        let output = self.run_in(&self.top, &mut command, "ls-files", &options, input([""; 0])?)?;
         for path in BufReader::new(output).split(0) {
             let path = path?;
             note(Path::new(OsStr::from_bytes(path.strip_suffix(b"/").unwrap_or(&path))));
@@ -282,21 +294,20 @@ impl Repository {
         options: &[&str],
         input: File,
     ) -> Result<File, GitError> {
-        self.run_in(&self.own, git, verb, options, input)
+        self.run_in(&self.own, Command::new(git).env_clear(), verb, options, input)
     }
 
     /// Its input and output are temporary files, so that a full pipe cannot block either side.
     fn run_in(
         &self,
         work_tree: &Path,
-        git: &Path,
+        command: &mut Command,
         verb: &'static str,
         options: &[&str],
         input: File,
     ) -> Result<File, GitError> {
         let mut output = tempfile::tempfile()?;
-        let mut command = Command::new(git);
-        command.env_clear().envs(VARIABLES).current_dir(work_tree);
+        command.envs(VARIABLES).current_dir(work_tree);
         command.args(OVERRIDES.iter().flat_map(|setting| ["-c", setting]));
         command.arg("--git-dir").arg(&self.own).arg("--work-tree").arg(work_tree);
         command.args(["--no-pager", verb]).args(options);

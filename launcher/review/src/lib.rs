@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_preset::plumbing::Repository;
@@ -28,7 +28,7 @@ use config::ConfigReview;
 use own_commits::OwnCommits;
 pub use own_commits::PushedCommits;
 use places::Places;
-use strays::Strays;
+pub use strays::Strays;
 
 /// For each command of git, and each message. The files checkpoint waits a little longer.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,6 +39,7 @@ pub struct Reviewer {
     own_commits: Option<OwnCommits>,
     configs: ConfigReview,
     box_urls: BoxUrls,
+    started: SystemTime,
 }
 
 /// A change that is safe, as long as none of these paths is a link, or has a link or a file on its way.
@@ -67,6 +68,7 @@ impl Reviewer {
             own_commits,
             configs,
             box_urls: BoxUrls::new(host_env),
+            started: SystemTime::now(),
         }
     }
 
@@ -92,13 +94,23 @@ impl Reviewer {
         }
     }
 
-    /// The `.git` of each repository among packages or cargo's output that git on the host may come to enter. Call it
-    /// once the box has stopped.
-    pub fn strays(&self) -> BTreeSet<PathBuf> {
-        let mut strays = Strays::default();
-        // What was found before a failure is still worth a warning.
-        let _ = self.own_commits.as_ref().map(|it| it.find_strays(&mut strays));
-        strays.0
+    /// The repositories among packages or cargo's output that git on the host may come to enter. `ignored` is the text
+    /// of the user's own ignore file. Call it once the box has stopped.
+    pub fn strays(&self, config: &Config, ignored: &str, deadline: Instant) -> Strays {
+        let Some(git) = &self.git else { return Strays::default() };
+        let own = self.own_commits.as_ref();
+        let committed = own.map(|it| it.new_unreviewed_paths(deadline)).unwrap_or_default();
+        let mut search = strays::Search {
+            git,
+            ignored,
+            started: self.started,
+            deadline,
+            found: BTreeSet::new(),
+            has_timed_out: false,
+        };
+        search.run(&config.top, own_commits::repositories_of(&config.workspace), &committed);
+        let now = bulkhead_preset::unguarded_patterns(config);
+        search.finish(&now, own.map_or(&now, |it| &it.unguarded))
     }
 
     /// Notes that the commits made since the start are not the user's own. Call it once the box has stopped.

@@ -9,16 +9,18 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_policy_schema::label_globs;
 use bulkhead_preset::plumbing::{Blob, GitError, Repository};
-use bulkhead_proto::text::{as_text, hex};
+use bulkhead_proto::text::{as_text, bytes, hex};
 use bulkhead_proto::v1::review_question::{Change, Content};
+use bulkhead_substitutes::unreviewed::leads_in;
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use serde::{Deserialize, Serialize};
 
-use crate::strays::Strays;
+use crate::strays::Unguarded;
 
 /// In the operator's state folder, since every box of a repository shares its record.
 const FOLDER: &str = "commits";
@@ -26,6 +28,7 @@ const VERSION: u32 = 1;
 /// Content from older commits, or beyond this many versions, is held like any other.
 const MAX_COMMITS: usize = 2000;
 const MAX_PUSHED: usize = 10_000;
+const MAX_UNGUARDED: usize = 64;
 const MAX_VERSIONS: usize = 50_000;
 const MAX_COMPARED_BYTES: u64 = 16 << 20;
 
@@ -40,6 +43,7 @@ pub(crate) struct OwnCommits {
     patterns: Vec<String>,
     versions: BTreeMap<String, BTreeSet<String>>,
     pub box_remotes: BTreeSet<String>,
+    pub unguarded: Unguarded,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -58,6 +62,9 @@ struct Record {
     /// The latest tips that a box has pushed. They come back when the user fetches.
     #[serde(default)]
     pushed: Vec<String>,
+    /// The folders in which runs could write git's files with no review, with the latest last.
+    #[serde(default)]
+    unguarded: Unguarded,
 }
 
 /// Where a running box notes what it pushes.
@@ -97,31 +104,42 @@ impl OwnCommits {
             patterns: reviewed_patterns(config),
             versions: BTreeMap::new(),
             box_remotes: BTreeSet::new(),
+            unguarded: Vec::new(),
         };
         let record = update(&this.place, |record| {
             let are_the_users = !std::mem::replace(&mut record.is_open, true);
+            let (now, ever) = (bulkhead_preset::unguarded_patterns(config), &mut record.unguarded);
+            ever.retain(|it| !now.contains(it));
+            ever.extend(now);
+            ever.drain(..ever.len().saturating_sub(MAX_UNGUARDED));
             this.running.lock_shared()?;
             this.catch_up(record, are_the_users)
         })?;
         this.versions = record.versions;
         this.box_remotes = record.box_remotes;
+        this.unguarded = record.unguarded;
         Ok(this)
     }
 
-    /// Searches the work trees, and the commits that have appeared during the run. Call it before `close`.
-    pub fn find_strays(&self, strays: &mut Strays) -> Result<(), GitError> {
-        let record = update(&self.place, |_| Ok(()))?;
-        for repository in self.repositories() {
-            strays.search_work_tree(&self.git, &repository);
-            let seen = record.repositories.get(&as_text(&repository.common));
-            if let Some(seen) = seen.filter(|seen| seen.stamps != repository.stamps()) {
-                let range = [&repository.tips(&self.git)?, &seen.tips];
-                repository.changes(&self.git, range, MAX_COMMITS, &mut |_, _, path| {
-                    strays.note(&repository, path)
-                })?;
+    /// By git folder, the paths among packages and cargo's output in the commits that have appeared during the run. A
+    /// repository for which that is not known is left out. Call it before `close`.
+    pub fn new_unreviewed_paths(&self, deadline: Instant) -> BTreeMap<PathBuf, BTreeSet<PathBuf>> {
+        let record = update(&self.place, |_| Ok(())).unwrap_or_default();
+        let search = |repository: Repository| {
+            let timeout = deadline.saturating_duration_since(Instant::now()) / 2;
+            let repository = Repository { timeout, ..repository };
+            let seen = record.repositories.get(&as_text(&repository.common))?;
+            let mut paths = BTreeSet::new();
+            if seen.stamps != repository.stamps() {
+                let range = [&repository.tips(&self.git).ok()?, &seen.tips];
+                let mut note = |_: Option<Blob<'_>>, _: Option<Blob<'_>>, path: &Path| {
+                    paths.extend(leads_in(&bytes(path)).then(|| path.to_path_buf()))
+                };
+                repository.changes(&self.git, range, MAX_COMMITS, &mut note).ok()?;
             }
-        }
-        Ok(())
+            Some((repository.common, paths))
+        };
+        self.repositories().into_iter().filter_map(search).collect()
     }
 
     /// Returns the files whose staged content is new, and neither the user's nor on the host.
@@ -158,8 +176,7 @@ impl OwnCommits {
     }
 
     fn repositories(&self) -> Vec<Repository> {
-        let main = Repository::around(&self.workspace);
-        main.map(|main| [main.submodules(), vec![main]].concat()).unwrap_or_default()
+        repositories_of(&self.workspace)
     }
 
     fn note_staged(&self, record: &mut Record) -> Result<Vec<PathBuf>, GitError> {
@@ -269,6 +286,12 @@ impl OwnCommits {
     }
 }
 
+/// The project's repository and its submodules.
+pub(crate) fn repositories_of(workspace: &Path) -> Vec<Repository> {
+    let main = Repository::around(workspace);
+    main.map(|main| [main.submodules(), vec![main]].concat()).unwrap_or_default()
+}
+
 /// The path of a project's record, without an ending.
 fn place_in(folder: &Path, workspace: &Path) -> PathBuf {
     let common =
@@ -305,11 +328,7 @@ fn update(
 fn has_blob(file: &Path, id: &str) -> bool {
     let is_small =
         file.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_COMPARED_BYTES);
-    let data = if is_small {
-        fs::read(file).ok()
-    } else {
-        file.read_link().ok().map(bulkhead_proto::text::bytes)
-    };
+    let data = if is_small { fs::read(file).ok() } else { file.read_link().ok().map(bytes) };
     versions_of(&Content { data, mode: 0 }).iter().any(|version| version.ends_with(id))
 }
 

@@ -169,7 +169,10 @@ fn a_repository_that_the_users_own_git_could_stage_is_set_aside() {
     let test_box = with_cargo();
     let script = format!("{TOOLS}\nplant node_modules/a; echo '!node_modules' >>.gitignore");
     test_box.script(&script).says("it is now called .git-unreviewed");
-    test_box.outside("git add -A && git commit -qm A && git status").ok();
+    let staged = test_box.outside(
+        "git clean -fdq node_modules; git add -A && git commit -qm A && git status && git ls-files",
+    );
+    assert!(!staged.ok().contains(".git-unreviewed"));
     assert!(!test_box.has("ran"));
     // It would have run.
     let undone =
@@ -204,7 +207,7 @@ fn a_clone_that_is_not_ignored_is_explained_and_ordinary_git_is_left_alone() {
     let commit = format!(
         "{TOOLS}; forge {clone}; git branch other $(git commit-tree -m A $(GIT_INDEX_FILE=forged git write-tree))"
     );
-    test_box.script(&commit).says(&format!("the box could write {clone}/.git")).ok();
+    test_box.script(&commit).says(&format!("an earlier run could write {clone}/.git")).ok();
     test_box
         .script("git sparse-checkout set --sparse-index other")
         .says("cannot be a sparse index");
@@ -216,4 +219,140 @@ fn a_submodule_that_the_user_keeps_among_packages_is_reviewed_and_can_be_staged(
     test_box.outside("git submodule -q add \"$PWD/remotes/lib\" node_modules/a; git clone -q . node_modules/b; git add node_modules/b").ok();
     let script = "for it in a b; do cat settings >>\"$(git -C node_modules/$it rev-parse --absolute-git-dir)/config\"; done; git add README.md evil";
     assert_runs_nothing(&test_box, &[script]).says("2 changes held").ok();
+}
+
+#[test]
+fn no_index_that_is_there_at_the_start_switches_the_guards_off() {
+    let test_box = with_cargo();
+    let script = format!(
+        "{TOOLS}\nplant node_modules/a; echo node_modules >>.gitignore; forge node_modules/a; mkdir a.GIT; ln -s ../forged a.GIT/index"
+    );
+    test_box.script(&script).ok();
+    let stage = format!("{TOOLS}\nlink node_modules/a");
+    test_box.script(&stage).says(REFUSAL);
+
+    test_box.outside("git init -q s; cd s; mkdir b; touch b/c; git add b; git commit -qm A; git sparse-checkout set --sparse-index e").ok();
+    let work = "set -e; mv s t; cd t; touch d; git add d; git commit -qm B; git worktree add -q ../w; git ls-files --sparse";
+    assert_eq!(test_box.script(work).never_shows(REFUSAL).ok(), "b/\nd\n");
+    test_box.script(&stage).says(REFUSAL);
+    test_box.script("mv t/.git/index .git/index").says(REFUSAL);
+    assert!(!test_box.outside("git status; git ls-files").ok().contains("node_modules/a"));
+    assert!(!test_box.has("ran"));
+}
+
+#[test]
+fn a_commit_with_a_submodule_among_packages_is_checked_out_on_the_host_first() {
+    let test_box = with_cargo();
+    let commit = format!(
+        "{TOOLS}; git checkout -qb other; link node_modules/a; git commit -qm A; git checkout -q -"
+    );
+    test_box.outside(&commit).ok();
+    test_box.script("git checkout other").says("if a commit has it, do this outside the box");
+    test_box.outside("git checkout -q other").ok();
+    let script =
+        format!("{TOOLS}\ngit add evil && git commit -qm B && echo done; link node_modules/b");
+    test_box.script(&script).says("cannot record 'node_modules/b'");
+    assert_eq!(test_box.outside("git ls-files evil node_modules").ok(), "evil\nnode_modules/a\n");
+}
+
+#[test]
+fn the_users_own_repositories_keep_their_names() {
+    let test_box = with_cargo();
+    test_box.write(".config/git/ignore", "ignored\n");
+    let places = ["node_modules/ignored", "java/target/release/x", "node_modules/mine"];
+    let each = |command: &str| format!("for it in {}; do {command}; done", places.join(" "));
+    test_box
+        .outside(&format!("echo '!node_modules' >>.gitignore; {}", each("git init -q $it")))
+        .ok();
+    let commit = |place| format!("touch new; git -C {place} commit -q --allow-empty -m A");
+    let output = test_box.script(&[commit(places[0]), commit(places[1])].join("\n"));
+    output
+        .says("an earlier run could write node_modules/mine/.git with")
+        .never_shows("now called")
+        .ok();
+    test_box.write(".config/bulkhead/box.toml", "[labels]\nguarded_in_packages = ['.']\n");
+    test_box.script(&format!("{}; touch more", commit(places[2]))).never_shows("now called").ok();
+    test_box.outside(&each("test -d $it/.git || exit 1")).ok();
+}
+
+#[test]
+fn a_repository_is_set_aside_wherever_it_hides() {
+    let test_box = with_cargo();
+    let places = [
+        ".worktrees/w/node_modules/a",
+        "nested/node_modules/a",
+        "node_modules/phantom",
+        "node_modules/taken",
+        "node_modules/taken/inner",
+    ];
+    let script = format!(
+        "{TOOLS}; set -e; printf '%s\\n' .worktrees nested '!node_modules' >>.gitignore
+         git worktree add -q .worktrees/w; echo '!node_modules' >>.worktrees/w/.gitignore; git init -q nested
+         git update-index --add --cacheinfo 100644,$(git hash-object -w evil),node_modules/phantom/f
+         for it in {}; do plant $it; done; mkdir node_modules/taken/.git-unreviewed",
+        places.join(" ")
+    );
+    test_box.script(&script).says("and 4 more with no review").ok();
+    for place in places {
+        assert!(!test_box.has(&format!("project/{place}/.git")), "{place}");
+    }
+    test_box
+        .outside("for it in . . .worktrees/w nested; do git -C $it add -A; git -C $it status; done")
+        .ok();
+    assert!(!test_box.has("ran"));
+
+    test_box.outside("rm -rf .git").ok();
+    test_box
+        .script(&format!("{TOOLS}; plant nested/node_modules/b"))
+        .says("nested/node_modules/b/.git with no review");
+    assert!(!test_box.has("project/nested/node_modules/b/.git"));
+}
+
+#[test]
+fn only_a_target_with_a_build_cannot_be_a_repository() {
+    let test_box = test_box();
+    test_box
+        .outside("mkdir -p {a,b}/target c/target/x-y-z/debug; touch {a,b}/target/my-app-1.0.jar")
+        .ok();
+    let allowed = ["a/target", "b/target/test-git-repo", "c/target/gh-pages-deploy"];
+    let refused = ["c/target", "c/target/x-y-z"];
+    let places = [allowed.as_slice(), &refused].concat();
+    test_box
+        .script(&format!("for it in {}; do git init -q $it; done", places.join(" ")))
+        .says("a repository of cargo's output");
+    let made = places.into_iter().filter(|it| test_box.has(&format!("project/{it}/.git")));
+    assert_eq!(made.collect::<Vec<_>>(), allowed);
+}
+
+#[test]
+fn cargos_output_is_guarded_only_for_a_secret_that_git_would_not_give_away() {
+    let test_box = test_box();
+    test_box
+        .write("project/.env", &format!("KEY={SECRET}\n"))
+        .write("project/target/debug/.cargo-lock", "");
+    test_box.outside("git init -q; touch Cargo.toml; git add -f .env").ok();
+    assert_eq!(unguarded(&test_box, &["target/debug/a"]), ["target/debug/a"]);
+    test_box.outside("echo OTHER=abcdefghijklmnop >>.env").ok();
+    assert_eq!(unguarded(&test_box, &["target/debug/b"]), [""; 0]);
+
+    let clone = format!(
+        "rm .env; git init -q target/debug/c; git -C target/debug/c remote add a https://me:{SECRET}@a.test/b"
+    );
+    test_box.outside(&clone).ok();
+    assert!(
+        test_box
+            .script("cat target/debug/c/.git/config")
+            .never_shows(SECRET)
+            .ok()
+            .contains("a.test")
+    );
+}
+
+#[test]
+fn a_large_index_can_be_copied_in_small_writes() {
+    let test_box = with_cargo();
+    let fill = r#"git init -q a; seq -f "100644 $(git hash-object evil)	some/file-%g" 50000 | git -C a update-index --index-info; tar cf a.tar a; mv a b"#;
+    test_box.outside(fill).ok();
+    test_box.script("tar xf a.tar && cp -r a c").never_shows(REFUSAL).ok();
+    test_box.outside("cmp {a,b}/.git/index && cmp {c,b}/.git/index").ok();
 }
