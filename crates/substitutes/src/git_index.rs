@@ -308,7 +308,9 @@ mod tests {
         for hash_bytes in HASH_BYTES {
             let of = |mode, name| route(&index(1, &entry(mode, name, hash_bytes)));
             for name in inside {
-                assert_eq!(of(0xffff_e1a4, name), Some(Route::Submodule(name.into())));
+                let forged = index(1, &entry(0xffff_e1a4, name, hash_bytes));
+                let routes = find_routes(Path::new("index"), &forged);
+                assert!(routes.contains(&Route::Submodule(name.into())), "{name}");
                 assert_eq!(of(0o100_644, name), None);
             }
             assert_eq!(outside.map(|name| of(SUBMODULE, name)), [const { None }; 5]);
@@ -352,7 +354,8 @@ mod tests {
             };
             let name = ["README.md", "a", "src/main.rs", "Makefile", "docs/notes.txt"];
             let mut entry = entry(0o100_644, name[random(0) as usize % name.len()], 20);
-            let seconds = 1_700_000_000 + random(1) as u32 % 100_000_000;
+            // For an hour in every eighteen, the time looks like a submodule's mode.
+            let seconds = 0x6b00_0000 | SUBMODULE | random(1) as u32 & 0xff_0fff;
             let time = [seconds, random(2) as u32 % 1_000_000_000].map(u32::to_be_bytes).concat();
             entry[..16].copy_from_slice(&time.repeat(2));
             let hash = [3, 4, 5].map(|part| random(part).to_be_bytes()).concat();
