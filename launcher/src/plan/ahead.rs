@@ -27,6 +27,7 @@ impl Plan<'_> {
     }
 
     /// Where a folder lies in the workloads' view. The error says why no mount may go there.
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux has a view"))]
     pub fn place_for_a_mount(&self, folder: &Path) -> Result<PathBuf, String> {
         let inside =
             |(number, root): (usize, &PathBuf)| Some((number, folder.strip_prefix(root).ok()?));
