@@ -166,3 +166,22 @@ fn an_undo_that_is_killed_at_any_moment_can_be_run_again() {
     }
     assert!(interrupted > 0);
 }
+
+#[test]
+fn an_undo_that_is_killed_after_its_last_change_can_be_redone() {
+    let test_box = TestBox::native();
+    let before = test_box.tree();
+    test_box.shell("rm scratch.txt; mv README.md new; echo >added").ok();
+    let changed = test_box.tree();
+    test_box.undo(&[]).ok();
+    // This is how such a kill leaves its record.
+    let mut undo = bulkhead_changes::list_runs(&[test_box.at("state")]).unwrap().pop().unwrap();
+    assert!(undo.record.reverted.take().is_some());
+    undo.save().unwrap();
+    for _ in 0..2 {
+        test_box.undo(&[]).ok();
+        assert_eq!(test_box.tree(), before);
+        test_box.bulkhead("redo", &[]).ok();
+        assert_eq!(test_box.tree(), changed);
+    }
+}

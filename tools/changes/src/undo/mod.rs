@@ -82,7 +82,14 @@ fn take_back(selection: &Selection, how: How, kind: Kind) -> Result<ExitCode> {
     let mut plan = Plan::new(&changes, &target.run, &timeline, how.force);
     if !how.dry_run {
         editor.apply(&mut plan, &timeline)?;
-        own.record.reverted = Some(reverted(&target, &timeline, &plan, &own));
+        let mut reverted = reverted(&target, &timeline, &plan, &own);
+        if let Some(cut_short) = that_has_done_it_all(&own, &runs, &reverted) {
+            own.record.reverted = Some(Vec::new());
+            own.save()?;
+            own = cut_short.clone();
+            reverted.retain(|it| it.run != own.record.name);
+        }
+        own.record.reverted = Some(reverted);
         own.save()?.sync_all()?;
     }
     let command = match timeline.position(&target.run).filter(|_| selection.step.is_some()) {
@@ -123,6 +130,16 @@ fn new_run(target: &Target, runs: &[Run], kind: Kind) -> Result<Run> {
         ..target.run.record.clone()
     };
     Ok(Run { box_dir: target.run.box_dir.clone(), record })
+}
+
+/// The interrupted run that has left `own` nothing to change. It must be the one that finishes, since a run with no changes
+/// cannot be taken back.
+fn that_has_done_it_all<'a>(own: &Run, runs: &'a [Run], reverted: &[Reverted]) -> Option<&'a Run> {
+    let is_taken_up =
+        |run: &Run| reverted.iter().any(|it| it.run == run.record.name && !it.paths.is_empty());
+    let is_it =
+        |run: &&Run| run.is_unfinished() && run.record.kind == own.record.kind && is_taken_up(run);
+    if own.folder().exists() { None } else { runs.iter().rfind(is_it) }
 }
 
 /// A redo also takes back the interrupted undos that its target had finished, or it would stop where they did.
