@@ -16,10 +16,22 @@ pub fn globs_of<'a>(
 ) -> Result<Vec<Glob>, globset::Error> {
     let mut globs = Vec::new();
     for pattern in patterns {
-        let folder = pattern.strip_suffix("/**").unwrap_or(pattern);
-        for glob in [folder, &format!("{folder}/**")] {
-            globs.push(GlobBuilder::new(glob).literal_separator(true).build()?);
-        }
+        let top = top_of(pattern);
+        globs.extend([glob(top)?, glob(&format!("{top}/**"))?]);
     }
     Ok(globs)
+}
+
+/// Matches what the patterns name, and not what lies in that.
+pub fn label_tops(patterns: &[String]) -> Result<GlobSet, globset::Error> {
+    let globs: Result<Vec<_>, _> = patterns.iter().map(|pattern| glob(top_of(pattern))).collect();
+    GlobSet::new(globs?)
+}
+
+fn top_of(pattern: &str) -> &str {
+    pattern.strip_suffix("/**").unwrap_or(pattern)
+}
+
+fn glob(pattern: &str) -> Result<Glob, globset::Error> {
+    GlobBuilder::new(pattern).literal_separator(true).build()
 }

@@ -12,7 +12,7 @@ mod stored;
 mod tools;
 
 pub use excerpt::{ExcerptLayout, Position};
-pub use labels::{globs_of, label_globs};
+pub use labels::{globs_of, label_globs, label_tops};
 pub use parts::{Origin, Part, parts};
 pub use shape::{Field, Record, Shape};
 pub use statements::{blank_comments_and_strings, statements};

@@ -18,8 +18,9 @@ use std::time::{Duration, Instant};
 use bulkhead_checkpoint::proto::ahead_request::Body;
 use bulkhead_checkpoint::proto::{AheadAnswer, AheadFolder, AheadRequest, FilesSetup};
 use bulkhead_checkpoint::{Channel, ChannelError, sockets, text};
+use bulkhead_policy_schema::label_tops;
 use bulkhead_service_spec::files::{BEFORE_MOVE, BEFORE_REMOVAL};
-use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use globset::GlobSet;
 use rustix::io::Errno;
 
 use crate::disk::Identity;
@@ -84,7 +85,7 @@ pub(crate) fn displaced_name(attribute: &OsStr) -> Option<(&OsStr, bool)> {
 }
 
 /// A listed folder, and those that share files with it.
-pub(crate) fn paths_of(folder: &AheadFolder) -> impl Iterator<Item = &Path> {
+fn paths_of(folder: &AheadFolder) -> impl Iterator<Item = &Path> {
     [&folder.path].into_iter().chain(&folder.linked).map(|path| text::path(path))
 }
 
@@ -109,19 +110,9 @@ impl Ahead {
 
     /// Whether a folder at this path may be decided ahead. One that lies in another of its name shares that one's fate.
     pub fn is_candidate(&self, path: &Path) -> bool {
-        let compile = || {
-            let mut set = GlobSetBuilder::new();
-            for glob in &self.globs {
-                let glob = glob.strip_suffix("/**").unwrap_or(glob);
-                set.add(GlobBuilder::new(glob).literal_separator(true).build().ok()?);
-            }
-            set.build().ok()
-        };
-        let matches = |path: &Path| {
-            self.compiled
-                .get_or_init(|| compile().unwrap_or_default())
-                .is_match(text::as_text(path))
-        };
+        let compile = || label_tops(&self.globs).unwrap_or_default();
+        let matches =
+            |path: &Path| self.compiled.get_or_init(compile).is_match(text::as_text(path));
         let mut above = path.ancestors().skip(1).filter(|it| it.file_name() == path.file_name());
         path.file_name().is_some_and(|name| self.has_name(name))
             && matches(path)
@@ -238,6 +229,12 @@ impl Ahead {
         )
     }
 
+    /// It takes in the linked folders, and is true while the list is unknown.
+    pub fn is_any_listed(&self, is_wanted: impl Fn(&Path) -> bool) -> bool {
+        let listed = &lock(&self.state).listed;
+        listed.as_ref().is_none_or(|listed| listed.iter().flat_map(paths_of).any(is_wanted))
+    }
+
     /// Whether a folder at or below the path is listed, or is being decided.
     pub fn may_have_a_mount(&self, path: &Path) -> bool {
         let state = lock(&self.state);
@@ -264,10 +261,7 @@ impl Ahead {
                 || folder.starts_with(old)
                 || folder.starts_with(new)
         };
-        match &lock(&self.state).listed {
-            Some(listed) if !listed.iter().flat_map(paths_of).any(is_crossed) => Ok(()),
-            _ => Err(Errno::XDEV.into()),
-        }
+        if self.is_any_listed(is_crossed) { Err(Errno::XDEV.into()) } else { Ok(()) }
     }
 
     pub fn link_moves(&self) -> u64 {

@@ -15,7 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::View;
 use crate::ahead::survey::{self, Obstacle};
-use crate::ahead::{Reply, Turn, paths_of};
+use crate::ahead::{Reply, Turn};
 use crate::callers::Thread;
 use crate::disk::{self, FileInfo, Identity};
 use crate::edits::{Arrival, Edit, Place};
@@ -77,7 +77,7 @@ impl View {
             return Ok(());
         }
         let may_be_mounted =
-            || self.ahead.is_running(&path) || self.is_any_listed(|folder| folder == path);
+            || self.ahead.is_running(&path) || self.ahead.is_any_listed(|folder| folder == path);
         let is_full = || disk::children(&path).is_ok_and(|(_, entries)| !entries.is_empty());
         // Many programs try this first, and then empty the folder, which is quicker while it is mounted.
         if !is_moved && may_be_mounted() && is_full() {
@@ -115,7 +115,7 @@ impl View {
                 let unmount = Unmount { path: text::bytes(&path), is_forced: false };
                 self.ask_supervisor(&self.ahead.take_turn(), Some(Body::Unmount(unmount)))
             };
-            if self.is_any_listed(|folder| folder.starts_with(&path)) && !unmount() {
+            if self.ahead.is_any_listed(|folder| folder.starts_with(&path)) && !unmount() {
                 let notice = format!("'{}' {IN_USE}", text::printable(&text::as_text(&path)));
                 self.follow_ups.tell_once(thread, notice);
                 // On `EXDEV`, `mv` would copy the masked version of each secret in it.
@@ -127,12 +127,12 @@ impl View {
 
     /// Tells the supervisor if one of these edits has removed or renamed a mounted folder, or moved a folder out of one.
     pub(super) fn follow_native_folders(&self, edits: &[(Place, Edit)]) {
-        if !self.is_any_listed(|_| true) {
+        if !self.ahead.is_any_listed(|_| true) {
             return;
         }
         let is_native = |place: &Place| {
             self.path_of(place)
-                .is_some_and(|path| self.is_any_listed(|folder| path.starts_with(folder)))
+                .is_some_and(|path| self.ahead.is_any_listed(|folder| path.starts_with(folder)))
         };
         let has_come_out = |(place, edit): &(Place, Edit)| {
             matches!(&edit.arrival, Some(Arrival::Moved(source)) if source.as_ref().is_none_or(is_native))
@@ -158,7 +158,7 @@ impl View {
 
     /// An earlier process may have had folders mounted.
     pub fn resume_ahead(self: &Arc<Self>) {
-        if self.is_any_listed(|_| true) {
+        if self.ahead.is_any_listed(|_| true) {
             self.keep_the_list();
         }
     }
@@ -166,13 +166,6 @@ impl View {
     pub fn finish_ahead(&self) {
         let start = Instant::now();
         self.ahead.listed_where(|_| true).iter().flatten().for_each(|it| self.look_over(it, start));
-    }
-
-    /// It is true while the list is unknown.
-    fn is_any_listed(&self, is_wanted: impl Fn(&Path) -> bool) -> bool {
-        self.ahead
-            .listed_where(|folder| paths_of(folder).any(&is_wanted))
-            .is_none_or(|it| !it.is_empty())
     }
 
     /// A folder that fails is settled.
@@ -284,7 +277,7 @@ impl View {
         let view = Arc::clone(self);
         let follow = move || {
             loop {
-                if view.is_any_listed(|_| true) {
+                if view.ahead.is_any_listed(|_| true) {
                     view.ask_supervisor(&view.ahead.take_turn(), None);
                 }
                 std::thread::sleep(LIST_INTERVAL);
