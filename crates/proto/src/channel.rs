@@ -15,12 +15,15 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
+use crate::in_flight::{Copies, InFlight};
+
 /// Above the 6 MiB that Linux allows for the arguments and environment of one exec.
 pub const MAX_FRAME_BYTES: usize = 8 << 20;
 /// Linux passes at most 253 descriptors in one message.
 pub const MAX_DESCRIPTORS: usize = 253;
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+const ROOM_RETRY: Duration = Duration::from_millis(1);
 
 #[cfg(target_os = "linux")]
 const FLAGS: (SendFlags, RecvFlags) = (SendFlags::NOSIGNAL, RecvFlags::CMSG_CLOEXEC);
@@ -71,6 +74,7 @@ impl From<Errno> for ChannelError {
 pub struct Channel {
     stream: UnixStream,
     sending: Mutex<()>,
+    in_flight: Option<InFlight>,
 }
 
 impl Channel {
@@ -88,6 +92,7 @@ impl Channel {
         self.send_with(message, &[])
     }
 
+    /// The caller may close the descriptors as soon as this returns.
     pub fn send_with(
         &self,
         message: &impl Message,
@@ -97,31 +102,74 @@ impl Channel {
         if length > MAX_FRAME_BYTES {
             return Err(ChannelError::TooLarge(length));
         }
+        if descriptors.len() > MAX_DESCRIPTORS {
+            return Err(ChannelError::TooManyDescriptors);
+        }
         let mut frame = Vec::with_capacity(4 + length);
         frame.extend((length as u32).to_le_bytes());
         message.encode_raw(&mut frame);
 
+        if let Some(in_flight) = &self.in_flight {
+            in_flight.release();
+            if let Some((copies, receipt)) = Copies::of(descriptors)? {
+                // The receipt does not come with the first byte, so no receiver takes it for one of the descriptors.
+                let (first, rest) = frame.split_at(1);
+                self.send_frame(&[(first, descriptors), (rest, &[receipt.as_fd()])])?;
+                drop(receipt);
+                in_flight.keep(copies);
+                return Ok(());
+            }
+        }
+        self.send_frame(&[(&frame, descriptors)])
+    }
+
+    fn send_frame(&self, parts: &[(&[u8], &[BorrowedFd<'_>])]) -> Result<(), ChannelError> {
+        let _turn = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
+        let began = Instant::now();
+        parts.iter().try_for_each(|(bytes, descriptors)| self.send_part(bytes, descriptors, began))
+    }
+
+    fn send_part(
+        &self,
+        bytes: &[u8],
+        descriptors: &[BorrowedFd<'_>],
+        began: Instant,
+    ) -> Result<(), ChannelError> {
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty()
-            && (descriptors.len() > MAX_DESCRIPTORS
-                || !control.push(SendAncillaryMessage::ScmRights(descriptors)))
-        {
+        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
             return Err(ChannelError::TooManyDescriptors);
         }
-        let _turn = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut rest = frame.as_slice();
-        let began = Instant::now();
+        let mut rest = bytes;
         while !rest.is_empty() {
-            if rest.len() < frame.len() && is_over(self.stream.write_timeout()?, began) {
+            if rest.len() < bytes.len() && is_over(self.stream.write_timeout()?, began) {
                 return Err(ChannelError::TimedOut);
             }
             let data = [IoSlice::new(rest)];
-            let sent = retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SEND_FLAGS))?;
+            let sent = self.when_there_is_room(began, || {
+                sendmsg(&self.stream, &data, &mut control, SEND_FLAGS)
+            })?;
             control.clear();
             rest = rest.get(sent..).unwrap_or_default();
         }
         Ok(())
+    }
+
+    /// Where Linux waits for room in the peer's buffer, macOS refuses descriptors with `EMSGSIZE`.
+    fn when_there_is_room(
+        &self,
+        began: Instant,
+        mut send: impl FnMut() -> Result<usize, Errno>,
+    ) -> Result<usize, ChannelError> {
+        loop {
+            match retry_on_intr(&mut send) {
+                Err(Errno::MSGSIZE) if is_over(self.stream.write_timeout()?, began) => {
+                    return Err(ChannelError::TimedOut);
+                }
+                Err(Errno::MSGSIZE) => std::thread::sleep(ROOM_RETRY),
+                sent => return Ok(sent?),
+            }
+        }
     }
 
     /// Receives a message and closes any descriptors that came with it.
@@ -142,6 +190,9 @@ impl Channel {
             let data = &mut [IoSliceMut::new(&mut header)];
             recvmsg(&self.stream, data, &mut control, RECEIVE_FLAGS)
         })?;
+        if let Some(in_flight) = &self.in_flight {
+            in_flight.release();
+        }
         let mut descriptors = Vec::new();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(received) = message {
@@ -196,7 +247,10 @@ impl Read for RestOfFrame<'_> {
         if self.reads > 1 && is_over(self.stream.read_timeout()?, self.began) {
             return Err(io::ErrorKind::TimedOut.into());
         }
-        self.stream.read(buffer)
+        // Dropping this closes a receipt, or any other descriptor. After a plain read, macOS would leave it open.
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        Ok(recvmsg(self.stream, &mut [IoSliceMut::new(buffer)], &mut control, RECEIVE_FLAGS)?.bytes)
     }
 }
 
@@ -214,7 +268,7 @@ fn is_over(timeout: Option<Duration>, began: Instant) -> bool {
 
 impl From<UnixStream> for Channel {
     fn from(stream: UnixStream) -> Self {
-        Self { stream, sending: Mutex::new(()) }
+        Self { stream, sending: Mutex::new(()), in_flight: InFlight::if_needed() }
     }
 }
 
@@ -264,6 +318,60 @@ mod tests {
         let mut text = String::new();
         reader.read_to_string(&mut text).unwrap();
         assert_eq!(text, "hi");
+    }
+
+    /// The first keeps its sockets as on a Mac.
+    fn keeping_pair() -> (Channel, Channel) {
+        let (near, far) = Channel::pair().unwrap();
+        (Channel { in_flight: Some(InFlight::default()), ..near }, far)
+    }
+
+    /// Sends a socket and closes it. Returns its other end.
+    fn send_a_socket(channel: &Channel) -> UnixStream {
+        let (kept, sent) = UnixStream::pair().unwrap();
+        channel.send_with(&Notice::default(), &[sent.as_fd()]).unwrap();
+        kept.set_nonblocking(true).unwrap();
+        kept
+    }
+
+    fn has_ended(mut stream: &UnixStream) -> bool {
+        matches!(stream.read(&mut [0]), Ok(0))
+    }
+
+    #[test]
+    fn a_sent_socket_is_held_until_the_peer_has_it() {
+        let (near, far) = keeping_pair();
+        let [first, second] = [(); 2].map(|()| send_a_socket(&near));
+        assert_eq!(far.receive_with::<Notice>().unwrap().1.len(), 1);
+        assert!(!has_ended(&first), "only the sender's copy is left");
+        far.send(&Notice::default()).unwrap();
+        near.receive::<Notice>().unwrap();
+        assert!(has_ended(&first));
+
+        // The answer came before the second had arrived, so that copy has stayed.
+        far.receive::<Notice>().unwrap();
+        assert!(!has_ended(&second));
+        near.send(&Notice::default()).unwrap();
+        assert!(has_ended(&second));
+    }
+
+    #[test]
+    fn a_socket_that_a_dead_peer_never_read_is_let_go() {
+        let (near, far) = keeping_pair();
+        let other_end = send_a_socket(&near);
+        drop(far);
+        assert!(matches!(near.send(&Notice::default()), Err(ChannelError::Closed)));
+        assert!(has_ended(&other_end));
+    }
+
+    #[test]
+    fn a_send_that_finds_no_room_is_repeated_until_its_timeout() {
+        let (near, _far) = Channel::pair().unwrap();
+        let mut answers = [Err(Errno::MSGSIZE), Err(Errno::MSGSIZE), Ok(7)].into_iter();
+        assert_eq!(near.when_there_is_room(Instant::now(), || answers.next().unwrap()).unwrap(), 7);
+        near.set_send_timeout(Some(Duration::from_millis(20))).unwrap();
+        let never = near.when_there_is_room(Instant::now(), || Err(Errno::MSGSIZE));
+        assert!(matches!(never, Err(ChannelError::TimedOut)));
     }
 
     #[test]

@@ -7,6 +7,7 @@
 pub mod address;
 mod channel;
 mod exact;
+mod in_flight;
 pub mod procfs;
 pub mod programs;
 pub mod subcommand;
