@@ -10,10 +10,11 @@ pub(super) const FIRST: &str = r#"(version 1)
 (allow file-read* file-read-data file-read-metadata
   (literal "/dev/null") (literal "/dev/random") (literal "/dev/urandom") (literal "/dev/zero"))
 (allow file-write-data (literal "/dev/null"))
-; Not kern.proc or kern.procargs2, which give the arguments and variables of other programs.
+; Not kern.procargs2, which gives the arguments and variables of other programs.
 (allow sysctl-read
   (sysctl-name-prefix "hw.") (sysctl-name-prefix "kern.os") (sysctl-name-prefix "machdep.cpu.")
-  (sysctl-name "kern.argmax") (sysctl-name "kern.hostname") (sysctl-name "kern.maxfilesperproc")
+  (sysctl-name "kern.argmax") (sysctl-name "kern.hostname") (sysctl-name "kern.maxfiles")
+  (sysctl-name "kern.maxfilesperproc") (sysctl-name "kern.maxproc") (sysctl-name "kern.ngroups")
   (sysctl-name "kern.usrstack64") (sysctl-name "kern.version") (sysctl-name "vm.loadavg"))
 "#;
 
@@ -24,6 +25,8 @@ pub(super) const SERVICE: &str = r#"(allow signal (target self))
 
 pub(super) const WORKLOAD: &str = r#"(allow process-fork)
 (allow process-info* signal (target same-sandbox))
+; Runtimes read their own start time and parent here. It holds no arguments or variables.
+(allow sysctl-read (sysctl-name-prefix "kern.proc.pid."))
 ; JavaScript runtimes die without the account's name and the list of interfaces.
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
 (allow sysctl-read (sysctl-name-prefix "net."))
@@ -50,9 +53,15 @@ pub(super) const INTERNET: &str = r#"(allow network-outbound (remote ip "*:*") (
 (allow system-socket (socket-domain AF_ROUTE) (socket-domain AF_SYSTEM))
 "#;
 
+/// Lets a workload that has the internet use the system's check of certificates. No other may, since that service
+/// fetches the URLs in a certificate, past the gateway.
+pub(super) const TRUST: &str = "(allow mach-lookup (global-name \"com.apple.trustd.agent\"))\n";
+
 /// Newer operations are guarded by `defined?`, because a name that this macOS does not know would fail the whole
 /// profile.
-pub(super) const LAST: &str = r#"(deny file-write-flags file-write-setugid)
+pub(super) const LAST: &str = r#"(deny file-write-acl file-write-flags file-write-setugid)
+; F_MAKECOMPRESSED and F_TRANSFEREXTENTS, which change a file that is open only for reading.
+(deny system-fcntl (fcntl-command 80 110))
 (deny file-chroot file-mknod file-mount file-mount-update file-unmount)
 (deny fs-snapshot-create fs-snapshot-delete fs-snapshot-mount fs-snapshot-revert)
 (if (defined? 'file-graft) (deny file-graft))

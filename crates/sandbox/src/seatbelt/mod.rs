@@ -15,8 +15,11 @@ use quoting::{any_case, quoted};
 const LOOK: &str = "file-read-metadata file-test-existence";
 const READ: &str =
     "file-read* file-read-data file-read-metadata file-test-existence file-map-executable";
-const WRITE: &str = "file-write* file-write-create file-write-data file-write-mode file-write-times \
+const WRITE: &str = "file-write-create file-write-data file-write-mode file-write-times \
                      file-write-unlink file-write-xattr file-link";
+/// Adds `setattrlist`, which sets set-ID bits and ACLs past the rules that name them. So no workload is allowed this,
+/// although `utimensat` needs it too.
+const ANY_WRITE: &str = "file-write*";
 const RUN: &str = "process-exec";
 const SOCKETS: &str = "network-bind network-inbound network-outbound";
 /// The volume with the user's files is also reached under this path.
@@ -50,6 +53,9 @@ impl Profile<'_> {
         let Sandbox { network, dials, listens, kind, .. } = self.sandbox;
         if *network == Network::Host {
             self.text += basics::INTERNET;
+            if matches!(kind, SandboxKind::Workload { .. }) {
+                self.text += basics::TRUST;
+            }
         }
         for port in dials.iter().chain(listens) {
             self.rule("allow", "network-outbound", &format!("(remote tcp \"localhost:{port}\")"));
@@ -89,9 +95,9 @@ impl Profile<'_> {
                 self.rule("allow", RUN, &format!("(subpath {})", quoted(path)?));
             }
             if hidden.contains(path) {
-                self.deny(path, &format!("{READ} {WRITE} {RUN} {SOCKETS}"))?;
+                self.deny(path, &format!("{READ} {ANY_WRITE} {WRITE} {RUN} {SOCKETS}"))?;
             } else if frozen.contains(path) {
-                self.deny(path, WRITE)?;
+                self.deny(path, &format!("{ANY_WRITE} {WRITE}"))?;
             }
         }
         // These rules come last, since the rules of a nested grant would override them.
@@ -127,6 +133,9 @@ impl Profile<'_> {
         }
         if access.writes() {
             self.rule("allow", WRITE, &tree);
+            if matches!(self.sandbox.kind, SandboxKind::Service(_)) {
+                self.rule("allow", ANY_WRITE, &tree);
+            }
         }
         match access {
             Access::Connect => self.rule("allow", "network-outbound", &tree),
