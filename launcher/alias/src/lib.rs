@@ -12,6 +12,7 @@ mod limits;
 mod out_of_reach;
 #[cfg(target_os = "linux")]
 mod stderr;
+mod working_folder;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -68,7 +69,7 @@ pub fn main() -> ExitCode {
             // A login shell's name starts with a dash.
             typed: name.trim_start_matches('-').into(),
             args,
-            cwd: std::env::current_dir().map_or_else(|_| b"/ (deleted)".into(), text::bytes),
+            cwd: working_folder::find().map_or_else(|| b"/ (deleted)".into(), text::bytes),
             ..Call::default()
         }),
     };

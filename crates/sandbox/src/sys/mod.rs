@@ -147,6 +147,23 @@ pub fn enter_packet_mode(master: BorrowedFd<'_>) -> io::Result<()> {
     checked(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCPKT as _, &on) }).map(drop)
 }
 
+/// Sets `EXTPROC` on a terminal, which then leaves echoing and line editing to whoever holds its master side.
+#[cfg(target_os = "linux")]
+pub fn leave_editing_to_master(terminal: BorrowedFd<'_>) -> io::Result<()> {
+    use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+    let mut settings = tcgetattr(terminal)?;
+    settings.local_modes |= LocalModes::EXTPROC;
+    Ok(tcsetattr(terminal, OptionalActions::Now, &settings)?)
+}
+
+/// On macOS, `tcsetattr` leaves `EXTPROC` as it is.
+#[cfg(target_os = "macos")]
+pub fn leave_editing_to_master(terminal: BorrowedFd<'_>) -> io::Result<()> {
+    let on: libc::c_int = 1;
+    // SAFETY: the request reads one `int`.
+    checked(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCEXT as _, &on) }).map(drop)
+}
+
 /// Lets this process open as many files as it may.
 pub fn raise_file_limit() -> io::Result<()> {
     let files = getrlimit(Resource::Nofile);

@@ -222,11 +222,10 @@ impl Terminal {
     /// The real terminal does the line editing and echoing for the job's terminal, so it must turn off whatever the job
     /// turns off.
     fn mirror_settings(&mut self) {
-        let Ok(mut wanted) = termios::tcgetattr(&self.master) else { return };
+        let Ok(wanted) = termios::tcgetattr(&self.master) else { return };
         if !wanted.local_modes.contains(LocalModes::EXTPROC) {
             // `stty sane` turns it off, and every key would then be echoed twice.
-            wanted.local_modes |= LocalModes::EXTPROC;
-            let _ = termios::tcsetattr(&self.master, OptionalActions::Now, &wanted);
+            let _ = sys::leave_editing_to_master(self.master.as_fd());
         }
         let turned_off = EDITING - wanted.local_modes;
         if turned_off.is_empty() || !self.foreground {

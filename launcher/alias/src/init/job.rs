@@ -217,7 +217,7 @@ impl FirstProcess<'_> {
         let _ = process::setpriority_process(None, self.inheritance.niceness);
         let mut entered = Ok(());
         for folder in self.start.cwd.iter().map(|folder| text::path(folder)) {
-            entered = enter(folder).map_err(|error| {
+            entered = enter(folder, &self.start.env).map_err(|error| {
                 io::Error::other(format!("{} cannot be entered: {error}", folder.display()))
             });
             if entered.is_ok() {
@@ -238,7 +238,7 @@ impl FirstProcess<'_> {
 
 /// The kernel marks the path of a folder that has been deleted. The command then starts in another deleted one, as
 /// deep, where relative paths find nothing. Anywhere else, `rm -r *` would remove what its caller never meant.
-fn enter(folder: &Path) -> io::Result<()> {
+fn enter(folder: &Path, env: &[Vec<u8>]) -> io::Result<()> {
     let entered = std::env::set_current_dir(folder).or_else(|error| match error.kind() {
         // The path is too long for one call.
         io::ErrorKind::InvalidFilename => folder.iter().try_for_each(std::env::set_current_dir),
@@ -247,7 +247,12 @@ fn enter(folder: &Path) -> io::Result<()> {
     if entered.is_ok() || !text::bytes(folder).ends_with(b" (deleted)") {
         return entered;
     }
-    let top = PathBuf::from(format!("/dev/shm/.bulkhead-{}", text::random_hex::<8>()?));
+    // A box without namespaces has no `/dev/shm`.
+    let tmp = env.iter().find_map(|entry| entry.strip_prefix(b"TMPDIR=")).map(text::path);
+    let name = format!(".bulkhead-{}", text::random_hex::<8>()?);
+    let mut tops = [Path::new("/dev/shm")].into_iter().chain(tmp).map(|it| it.join(&name));
+    let top = tops.find(|top| top.is_absolute() && std::fs::create_dir(top).is_ok());
+    let Some(top) = top else { return entered };
     let inner: PathBuf = top.iter().chain(folder.iter().map(|_| "gone".as_ref())).collect();
     std::fs::create_dir_all(&inner)?;
     std::env::set_current_dir(&inner)?;
@@ -276,12 +281,15 @@ fn replace_terminal(
             *descriptor = slave.try_clone()?;
         }
     }
+    settings.local_modes -= LocalModes::EXTPROC;
     // Unless it is raw, the client's terminal goes on editing, echoing and ending lines.
-    settings.local_modes.set(LocalModes::EXTPROC, relay != Relay::Raw);
     if relay != Relay::Raw {
         settings.output_modes -= OutputModes::OPOST;
     }
     termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
+    if relay != Relay::Raw {
+        sys::leave_editing_to_master(slave.as_fd())?;
+    }
     // The slave side is opened again, because the client makes its copy non-blocking and the job's must block.
     Ok([master, open_slave()?])
 }
