@@ -24,6 +24,14 @@ pub(crate) const GRANTS_SOCKET: &str = "grants.sock";
 /// Leads to [`SIBLINGS_FOLDER`], whose own path may be too long for a socket's.
 pub(crate) const SIBLINGS: &str = "siblings";
 pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
+/// What the decider leaves to its successor. It has a name in a folder that only the decider sees, since Seatbelt
+/// checks `fstat` and `ftruncate` by a file's path.
+pub(crate) const DECIDER_STATE: &str = "bus/restart-state";
+
+/// The temporary folder of a checkpoint's replacement, in a box that has no namespaces and so no `/dev/shm`.
+pub(crate) fn scratch_folder(role: &str) -> String {
+    format!("scratch/{role}")
+}
 
 pub(crate) fn bus_folder(checkpoint: Service) -> String {
     format!("{BUS}/{}", checkpoint.name)

@@ -5,8 +5,7 @@
 /// Use at most this Landlock ABI.
 #[cfg(target_os = "linux")]
 pub const LANDLOCK_ABI: &str = "BULKHEAD_LANDLOCK_ABI";
-/// Confine a portable box as a Mac would, with Landlock in Seatbelt's place.
-#[cfg(target_os = "linux")]
+/// Confine a portable box as a Mac would, with Landlock in Seatbelt's place. It is passed on to the services.
 pub const NO_NAMESPACES: &str = "BULKHEAD_NO_NAMESPACES";
 /// Enforce limits as if no cgroup were delegated.
 #[cfg(target_os = "linux")]

@@ -16,6 +16,11 @@ const PROXY_OPTIONS: &[(&str, &str)] = &[
     ("NODE_USE_ENV_PROXY", "1"),
 ];
 
+/// Variables that make a client use the gateway and trust it, where nothing captures its connections. Go on a Mac
+/// would otherwise ignore `SSL_CERT_FILE`.
+const WITHOUT_CAPTURE: &[(&str, &str)] =
+    &[("GODEBUG", "x509sslcertoverrideplatform=1"), ("NODE_USE_ENV_PROXY", "1")];
+
 /// Variables that always name the file of this run's certificate authority.
 const CERTIFICATE: &[&str] = &[
     "AWS_CA_BUNDLE",
@@ -85,6 +90,12 @@ impl BoxVariables {
         PROXY.iter().map(move |name| (*name, proxy.clone())).chain(self.telemetry())
     }
 
+    /// Returns the variables that point at the temporary folder. zsh and Apple's developer tools ignore `TMPDIR`.
+    pub fn of_the_tmp(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let names = [("TMPDIR", ""), ("TMPPREFIX", "/zsh"), ("xcrun_db", "/xcrun_db")];
+        self.tmp.iter().flat_map(move |tmp| names.map(|(name, end)| (name, format!("{tmp}{end}"))))
+    }
+
     fn telemetry(&self) -> impl Iterator<Item = (&'static str, String)> {
         let base = format!("http://127.0.0.1:{}/{}", self.receiver_port, self.password);
         let base = base.trim_end_matches('/').to_owned();
@@ -125,8 +136,8 @@ impl Config {
             }
         }
         set("HOME", &as_text(&host_env.home));
-        if let Some(tmp) = &variables.tmp {
-            set("TMPDIR", tmp);
+        for (name, value) in variables.of_the_tmp() {
+            set(name, &value);
         }
         if let Some(table) = table {
             for (name, value) in table {
@@ -141,6 +152,14 @@ impl Config {
                 // These names are reserved, so only a preset can have put one in the table.
                 if table.is_none_or(|env| !env.contains_key(*name)) {
                     set(name, value);
+                }
+            }
+            if !variables.password.is_empty() {
+                for (name, value) in WITHOUT_CAPTURE {
+                    // A preset turns the reserved one off, and counts on the capture.
+                    if is_reserved(name) || table.is_none_or(|env| !env.contains_key(*name)) {
+                        set(name, value);
+                    }
                 }
             }
             for (name, value) in variables.of_the_network() {

@@ -17,6 +17,7 @@ mod setups;
 mod ssh_includes;
 #[cfg(target_os = "linux")]
 pub(crate) mod standalone;
+mod stubs;
 mod surroundings;
 mod system;
 mod tools_folders;

@@ -1,5 +1,6 @@
 //! What the portable engine changes in the sandboxes. There is no view, so the kernel alone holds each grant.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{Executable, Grant, List, Process};
@@ -10,7 +11,7 @@ use bulkhead_service_spec::{files, git, shell};
 
 use super::access::{AGENT, Kind, SHELL};
 use super::setups::all;
-use super::{ALIAS, Caller, Plan};
+use super::{ALIAS, Caller, Plan, stubs};
 use crate::context::LaunchContext;
 use crate::host;
 
@@ -101,8 +102,12 @@ impl Plan<'_> {
                 programs.push(shell);
             }
         }
-        sandbox.programs =
-            Some(programs.into_iter().chain(own).chain(exec_entries(agent).cloned()).collect());
+        let mut programs: BTreeSet<_> =
+            programs.into_iter().chain(own).chain(exec_entries(agent).cloned()).collect();
+        if context.host.backend == Backend::Seatbelt {
+            programs.extend(stubs::targets(Path::new("/"), &programs));
+        }
+        sandbox.programs = Some(programs);
     }
 
     /// All that the caller's grants give at this one's path. `None` if the kernel would give more.
@@ -187,8 +192,7 @@ impl Plan<'_> {
             let sockets =
                 sockets_of(caller).map(|(name, socket)| (name, self.context.inside(socket)));
             // The client's own variables lead to another network, which is closed to this caller.
-            let own =
-                variables.of_the_network().chain(variables.tmp.clone().map(|tmp| ("TMPDIR", tmp)));
+            let own = variables.of_the_network().chain(variables.of_the_tmp());
             let mut env: Vec<_> = sockets.collect();
             if self.networks.identities.len() > 1 && self.context.host.backend.is_in_place() {
                 env.extend(own);

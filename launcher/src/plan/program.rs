@@ -9,7 +9,8 @@ use bulkhead_service_spec::Service;
 
 use super::System;
 use crate::context::LaunchContext;
-use crate::test_switch::{self, SHORT_CACHES};
+use crate::paths::scratch_folder;
+use crate::test_switch::{self, NO_NAMESPACES, SHORT_CACHES};
 use crate::trust::MACOS_BUNDLE;
 
 pub(crate) struct Program {
@@ -32,7 +33,10 @@ impl Program {
                 .then(|| format!("SSL_CERT_FILE={MACOS_BUNDLE}").into());
             let switch =
                 test_switch::read(SHORT_CACHES).map(|_| format!("{SHORT_CACHES}=1").into());
-            let env = roots.into_iter().chain(switch).collect();
+            // Its channels then keep their sockets as on a Mac.
+            let imitation = matches!(context.host.backend, Backend::Landlock(_))
+                .then(|| format!("{NO_NAMESPACES}=1").into());
+            let env = roots.into_iter().chain(switch).chain(imitation).collect();
             return Self { path, argv: vec![name.into()], env };
         };
         sandbox.has_a_runtime = true;
@@ -60,7 +64,13 @@ impl Program {
         let folders =
             table.interpreters.iter().rev().filter_map(|file| file.found.parent()?.to_str());
         let path = folders.chain(["/usr/bin", "/bin"]).collect::<Vec<_>>().join(":");
-        let mut env = BTreeMap::from([("PATH", path.as_str()), ("TMPDIR", "/dev/shm")]);
+        let tmp = if context.host.backend.is_in_place() {
+            context.show(sandbox, &scratch_folder(service.name), Access::Write);
+            context.inside(&scratch_folder(service.name))
+        } else {
+            "/dev/shm".into()
+        };
+        let mut env = BTreeMap::from([("PATH", path.as_str()), ("TMPDIR", tmp.as_str())]);
         env.extend(table.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
         Self {
             path: table.program.path.clone(),

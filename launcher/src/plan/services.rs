@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bulkhead_sandbox::{Access, MEMBER, Sandbox};
+use bulkhead_sandbox::{Access, Backend, MEMBER, Sandbox};
 use bulkhead_service_spec::shell::{NOTICE_SOCKET, STEPS_FOLDER};
 use bulkhead_service_spec::{Mount, Service};
 
@@ -51,6 +51,12 @@ pub(crate) fn sandbox(context: &LaunchContext<'_>, system: &System, service: Ser
             Mount::Socket(name) => context.show(&mut sandbox, name, Access::Connect),
             Mount::NamesAndRoots => system.show_names_and_roots_in(&mut sandbox),
             Mount::WholeBus => context.show(&mut sandbox, BUS, Access::Full),
+        }
+    }
+    // Seatbelt checks `fstat` and `ftruncate` by the file's path, even on a descriptor that was handed over.
+    if service == Service::EGRESS && context.host.backend == Backend::Seatbelt {
+        for file in config.targets.iter().filter_map(|target| target.file()) {
+            sandbox.expose(file, Access::WriteOnly);
         }
     }
     sandbox

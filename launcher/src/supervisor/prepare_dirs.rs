@@ -13,7 +13,9 @@ use bulkhead_service_spec::{Mount, Service};
 use rustix::fs::{Mode, OFlags};
 
 use crate::context::LaunchContext;
-use crate::paths::{RESOLVER_SETTINGS, SIBLINGS, SIBLINGS_FOLDER, bus_folder, granted_folder};
+use crate::paths::{
+    RESOLVER_SETTINGS, SIBLINGS, SIBLINGS_FOLDER, bus_folder, granted_folder, scratch_folder,
+};
 use crate::plan::{ALIAS, BIN, CERTIFICATE, Plan};
 use crate::{Result, trust};
 
@@ -22,6 +24,9 @@ pub(super) fn runtime_dir(context: &LaunchContext<'_>) -> io::Result<()> {
         // The alias finds its socket beside its own binary, whatever becomes of the agent's variables.
         fs::copy(context.host.alias(), context.inside(ALIAS))?;
         symlink(context.config.shared_dir.join(SIBLINGS_FOLDER), context.inside(SIBLINGS))?;
+        for role in context.config.checkpoints.keys() {
+            fs::create_dir_all(context.inside(&scratch_folder(role)))?;
+        }
     }
     service_folders(context)
 }

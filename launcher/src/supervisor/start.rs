@@ -1,6 +1,7 @@
 //! Brings the services up. The decider goes first, since loading the policy takes longest, and the
 //! rest is prepared meanwhile.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
@@ -17,6 +18,7 @@ use super::supervised::Cause;
 use super::{prepare_dirs, publish};
 use crate::authority::Authority;
 use crate::context::LaunchContext;
+use crate::paths::DECIDER_STATE;
 use crate::plan::{self, Networks, Plan, System, services};
 use crate::{Result, changes, report, scores, trust};
 
@@ -47,7 +49,7 @@ pub(super) fn start<'a>(
     let mut system = System::inspect(context.host.backend);
     let setup = setup::Service::Decider(plan::decider_setup(context, box_dir, run_id));
     let mut decider = from_spec(context, &system, Service::DECIDER, Some(setup))?;
-    decider.descriptors.push(restart_state_file()?);
+    decider.descriptors.push(File::create_new(DECIDER_STATE)?.into());
     children.spawn(enclosure, decider)?;
     for (service, _) in Service::checkpoints().filter(|(it, _)| !AFTER_THE_POLICY.contains(it)) {
         let setup = match service {
@@ -232,7 +234,8 @@ fn files_access(
                 .as_ref()
                 .map(|it| std::os::fd::AsFd::as_fd(it).try_clone_to_owned());
             let mut descriptors = Vec::from_iter(reviewer.transpose()?);
-            descriptors.extend([restart_state_file()?, store_sender, store_receiver]);
+            // The file is for what it must leave to its successor.
+            descriptors.extend([tempfile::tempfile_in(".")?.into(), store_sender, store_receiver]);
             Ok((Some(enclosure.mount_view()?), descriptors))
         }
         _ => Ok((None, listen(files::INTERPRETER_SOCKETS.map(|(_, socket)| socket))?)),
@@ -247,9 +250,4 @@ fn events_service(context: &LaunchContext<'_>, system: &System) -> Result<(NewSe
     let (own, socket) = UnixDatagram::pair()?;
     events.descriptors.push(own.into());
     Ok((events, socket.into()))
-}
-
-/// A file with no name in the runtime directory, for what a service must leave to its successor.
-fn restart_state_file() -> std::io::Result<OwnedFd> {
-    Ok(tempfile::tempfile_in(".")?.into())
 }

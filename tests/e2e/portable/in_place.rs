@@ -144,6 +144,43 @@ fn what_needs_namespaces_is_refused() {
 }
 
 #[test]
+fn a_preset_has_node_and_go_use_the_gateway_and_temporary_files_stay_in_the_box() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
+    let test_box = test_box(true, "", "");
+    let script = r#"echo $NODE_USE_ENV_PROXY $GODEBUG; echo x >"$TMPPREFIX"1; echo x >"$xcrun_db"; cd $TMPDIR; echo zsh* xcrun*"#;
+    let mut command = test_box.host(crate::harness::binary());
+    command.current_dir(test_box.at("project")).args(["run", "--", "bash", "-c", script]);
+    assert_eq!(
+        Running::start(&mut command).finish().ok(),
+        "1 x509sslcertoverrideplatform=1\nzsh1 xcrun_db\n"
+    );
+}
+
+#[test]
+fn a_program_that_is_called_from_a_deleted_folder_starts_in_an_empty_one() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
+    let test_box = test_box(true, "exec = ['/usr']", "[shell]\nfrom_host = ['ls']");
+    let script = "mkdir $TMPDIR/gone; cd $TMPDIR/gone; rmdir ../gone; bash -c 'ls; echo $?'";
+    assert_eq!(test_box.agent(script).ok(), "0\n");
+}
+
+#[test]
+fn a_checkpoints_replacement_has_a_temporary_folder_of_its_own() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
+    let test_box = test_box(true, "", "[checkpoint.python]\ncommand = ['./replacement']");
+    let script = "#!/bin/sh\necho x >$TMPDIR/own && echo wrote >&2\necho x >$TMPDIR/../beside || echo kept out >&2\n";
+    test_box.write("replacement", script).shell("true").exits(1);
+    let log = test_box.read("state/private/python.log");
+    assert!(log.contains("wrote") && log.contains("kept out"), "{log}");
+}
+
+#[test]
 fn the_doctor_and_the_demo_pass() {
     if !has_landlock(SOCKETS_ABI, "all of it") {
         return;

@@ -54,6 +54,7 @@ fn whole_box() -> (TestBox, Profiles) {
          [tool.git]\ncommand = ['./git']\nfilesystem = {{ read = ['repo', '.aws'], write = ['repo'] }}\n\
          [mcp.notes]\ntype = 'stdio'\ncommand = ['./server']\nnetwork.contain_egress = false\n\
          [egress.forge]\ndestinations = ['forge.test']\nsecret = {{ ref = 'env://TOKEN', holders = ['tool.git'] }}\n\
+         [telemetry.file]\nkind = 'file'\ndestination = 'traces.jsonl'\n\
          [network]\npublish = [5173]\n"
     ));
     let profiles = Profiles::of(test_box.bulkhead("profile", &["--os", "macos"]).ok());
@@ -77,6 +78,12 @@ fn each_sandbox_has_its_own_files_and_no_others() {
             ("file-read-data", "names/a", ""),
             ("file-write-data", "repo/a", "tool.git"),
             ("file-write-setugid", "repo/a", ""),
+            ("file-write-acl", "repo/a", ""),
+            ("file-write*", "repo/a", ""),
+            ("file-write*", "out/a", ""),
+            ("file-write*", "project/new", "service.files"),
+            ("file-write-data", "traces.jsonl", "service.egress"),
+            ("file-read-data", "traces.jsonl", ""),
             ("file-link", "notes/a", ""),
             ("file-read-data", ".aws/config", "tool.git"),
             ("file-read-metadata", ".ssh/id_rsa", ""),
@@ -98,6 +105,10 @@ fn each_sandbox_has_its_own_files_and_no_others() {
     assert!(!profiles.0["agent"].allows("process-exec", File("/usr/bin/curl".as_ref())));
     assert!(
         profiles.0["agent"].allows("process-exec", File(&Path::new(RUNTIME_DIR).join("alias")))
+    );
+    assert!(
+        profiles.0["service.egress"]
+            .allows("file-read-metadata", File(&test_box.at("traces.jsonl")))
     );
     assert!(!test_box.has("state"), "printing a profile makes no box");
 }
@@ -173,6 +184,8 @@ fn the_agent_reaches_only_its_checkpoints() {
             ("network-outbound", "bus/admin.sock", "service.decider"),
             ("network-outbound", "/private/var/run/docker.sock", ""),
             ("file-write-create", "tmp-1/a", "tool.git"),
+            ("file-read-metadata", "bus/restart-state", "service.decider"),
+            ("file-write-data", "bus/restart-state", "service.decider"),
             ("file-read-data", "stranger", ""),
         ],
     );
@@ -187,7 +200,15 @@ fn the_agent_reaches_only_its_checkpoints() {
         ("network-bind", Local("localhost:8080"), ""),
         ("mach-lookup", Name("com.apple.SecurityServer"), ""),
         ("mach-lookup", Name("com.apple.coreservices.launchservicesd"), ""),
+        ("mach-lookup", Name("com.apple.trustd.agent"), "mcp.notes"),
+        ("mach-lookup", Name("com.apple.bsd.dirhelper"), ""),
+        ("mach-lookup", Name("com.apple.FSEvents"), ""),
+        ("ipc-posix-shm-read-data", Name("/psm_1"), ""),
+        ("system-fcntl", Name("80"), ""),
+        ("system-fcntl", Name("110"), ""),
         ("sysctl-read", Name("kern.procargs2"), ""),
+        ("sysctl-read", Name("kern.proc.all"), ""),
+        ("sysctl-read", Name("kern.proc.pid.7"), "agent mcp.notes programs python shell tool.git"),
         ("signal", Name("others"), ""),
         ("process-info-pidinfo", Name("others"), ""),
         ("process-fork", Name(""), "agent mcp.notes programs python shell tool.git"),
@@ -195,6 +216,9 @@ fn the_agent_reaches_only_its_checkpoints() {
         ("file-mount", Folder("/".as_ref()), ""),
     ] {
         assert_eq!(profiles.who(operation, target), expected, "{operation}");
+    }
+    for (operation, name) in [("system-fcntl", "1"), ("sysctl-read", "kern.maxproc")] {
+        assert!(profiles.0.values().all(|profile| profile.allows(operation, Name(name))), "{name}");
     }
     // The launcher finds the box's leftover processes by this.
     assert_eq!(
@@ -229,6 +253,27 @@ fn a_presets_profile_keeps_secrets_and_hooks_even_before_they_exist() {
             ("file-write-create", ".claude/notes.md", "programs"),
         ],
     );
+}
+
+#[test]
+fn an_agent_that_may_run_a_stub_may_run_what_that_starts() {
+    let test_box = TestBox::portable();
+    let tools = Path::new("/Library/Developer/CommandLineTools");
+    for (exec, git, clang) in
+        [("", "", ""), ("'/usr/bin/git'", "agent", ""), ("'/usr'", "agent", "agent")]
+    {
+        test_box.config(&format!(
+            "[agent]\ncommand = ['bash']\nworkspace = 'project'\nfilesystem.exec = [{exec}]"
+        ));
+        Profiles::of(test_box.bulkhead("profile", &["agent"]).ok()).assert_files(
+            tools,
+            &[
+                ("process-exec", "usr/bin/git", git),
+                ("process-exec", "usr/libexec/git-core/git-remote-http", git),
+                ("process-exec", "usr/bin/clang", clang),
+            ],
+        );
+    }
 }
 
 #[test]

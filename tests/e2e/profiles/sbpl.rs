@@ -1,11 +1,16 @@
 //! Reads a Seatbelt profile, and says what it allows. It is a model of Apple's rules, and not their code: the last
 //! rule that names the operation and matches wins, then the last that has a wildcard for it, then the default.
+//! A call with no operation of its own, such as `setattrlist`, is asked about by its wildcard.
 
 use std::iter::Peekable;
 use std::path::Path;
 use std::str::Chars;
 
 use regex::Regex;
+
+/// Version 1 allows these unless a rule other than the default denies them.
+const PAST_THE_DEFAULT: [&str; 5] =
+    ["file-link", "file-map-executable", "file-mount", "process-info-pidinfo", "system-fcntl"];
 
 #[derive(Debug, Clone, PartialEq)]
 enum Form {
@@ -22,7 +27,7 @@ pub enum Target<'a> {
     /// A host and a port.
     Remote(&'a str),
     Local(&'a str),
-    /// The name of a Mach service or a sysctl, or `self`, `same-sandbox` or `others` for a process.
+    /// The name of a Mach service or a sysctl, the number of an `fcntl`, or `self`, `same-sandbox` or `others` for a process.
     Name(&'a str),
 }
 
@@ -108,6 +113,9 @@ impl Form {
             ("global-name" | "sysctl-name", [Text(it)])
             | ("target" | "socket-domain", [Word(it)]) => name == Some(it),
             ("sysctl-name-prefix", [Text(it)]) => name.is_some_and(|name| name.starts_with(it)),
+            ("fcntl-command", numbers) => {
+                numbers.iter().any(|number| matches!(number, Word(it) if name == Some(it)))
+            }
             // Only a terminal that the sandbox has made has one.
             ("extension", [Text(_)]) => false,
             _ => panic!("an unknown filter: {self:?}"),
@@ -152,7 +160,7 @@ impl Profile {
             |name: &str| name.strip_suffix('*').is_some_and(|start| operation.starts_with(start));
         let rule = last(&|name| name == operation)
             .or_else(|| last(&by_wildcard))
-            .or_else(|| last(&|name| name == "default"));
-        rule.expect("there is no default").allows
+            .or_else(|| last(&|name| name == "default" && !PAST_THE_DEFAULT.contains(&operation)));
+        rule.is_none_or(|rule| rule.allows)
     }
 }
