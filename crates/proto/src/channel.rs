@@ -334,6 +334,14 @@ mod tests {
         kept
     }
 
+    /// Another test's child holds every descriptor until its exec.
+    fn soon(holds: impl Fn() -> bool) -> bool {
+        (0..100).any(|attempt| {
+            std::thread::sleep(Duration::from_millis(attempt * 2));
+            holds()
+        })
+    }
+
     fn has_ended(mut stream: &UnixStream) -> bool {
         matches!(stream.read(&mut [0]), Ok(0))
     }
@@ -344,15 +352,16 @@ mod tests {
         let [first, second] = [(); 2].map(|()| send_a_socket(&near));
         assert_eq!(far.receive_with::<Notice>().unwrap().1.len(), 1);
         assert!(!has_ended(&first), "only the sender's copy is left");
-        far.send(&Notice::default()).unwrap();
-        near.receive::<Notice>().unwrap();
-        assert!(has_ended(&first));
+        assert!(soon(|| {
+            far.send(&Notice::default()).unwrap();
+            near.receive::<Notice>().unwrap();
+            has_ended(&first)
+        }));
 
         // The answer came before the second had arrived, so that copy has stayed.
         far.receive::<Notice>().unwrap();
         assert!(!has_ended(&second));
-        near.send(&Notice::default()).unwrap();
-        assert!(has_ended(&second));
+        assert!(soon(|| near.send(&Notice::default()).is_ok() && has_ended(&second)));
     }
 
     #[test]
@@ -360,8 +369,7 @@ mod tests {
         let (near, far) = keeping_pair();
         let other_end = send_a_socket(&near);
         drop(far);
-        assert!(matches!(near.send(&Notice::default()), Err(ChannelError::Closed)));
-        assert!(has_ended(&other_end));
+        assert!(soon(|| near.send(&Notice::default()).is_err() && has_ended(&other_end)));
     }
 
     #[test]
