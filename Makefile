@@ -1,5 +1,5 @@
 .PHONY: bench build demo dist fuzz install lint lint-macos lint-rust lint-scripts test test-agents \
-	test-agents-native test-agents-portable test-compat test-interpreter test-native test-portable test-root test-unit
+	test-agents-native test-agents-portable test-compat test-hosts test-interpreter test-native test-portable test-root test-unit
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 LINUX := $(filter Linux,$(shell uname))
@@ -22,10 +22,19 @@ install:
 	@scripts/prerequisites build
 	cargo install --locked --path . --features "$(FEATURES)"
 
-dist:
+ARCH := $(shell uname -m)
+ARCHES ?= x86_64 aarch64
+release = $${CARGO_TARGET_DIR:-target}/$(1)-unknown-linux-gnu/release
+
+# This host's own programs are always built, since they print the manual page for every package.
+dist: target/packagers
 	@scripts/prerequisites build dist
-	cargo build --locked --release --features portable
-	scripts/dist "$${CARGO_TARGET_DIR:-target}/release" target/dist
+	for arch in $(sort $(ARCH) $(ARCHES)); do scripts/cross $$arch --release --features portable-cross || exit; done
+	rm -rf target/dist
+	for arch in $(ARCHES); do \
+		PATH="$(CURDIR)/target/packagers/bin:$$PATH" PLATFORM=$$arch-linux LAUNCHER="$(call release,$(ARCH))/bulkhead" \
+			scripts/dist "$(call release,$$arch)" target/dist archive deb wheel || exit; \
+	done
 
 ENGINES := $(if $(LINUX),native) portable
 
@@ -64,6 +73,18 @@ test-compat:
 	@scripts/prerequisites build test compat
 	tests/agents/install compat
 	E2E_ENGINE=native $(E2E) $(AS_USER) -- compat::
+
+# The packages on other hosts, most of them emulated. It needs root, and CI has no time for it.
+HOSTS := x86_64-6.1 x86_64-6.12 aarch64-6.1 aarch64-6.12 machine packages cargo-install
+test-hosts: dist
+	@scripts/prerequisites hosts
+	@tests/stages $(HOSTS:%=host-%)
+
+host-machine host-packages host-cargo-install: host-%:
+	tests/hosts/$*
+
+host-%:
+	tests/hosts/kernel $(subst -, ,$*)
 
 bench:
 	@scripts/prerequisites build bench
@@ -104,11 +125,12 @@ lint-scripts: target/linters target/page-linters target/actionlint
 	target/linters/bin/ruff check
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
-	target/linters/bin/shellcheck .ci/run scripts/check-macos scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
+	target/linters/bin/shellcheck --external-sources .ci/run deploy/deb/p* tests/hosts/[ckmp]* tests/hosts/guest/[iku]* tests/hosts/guest/machine \
+		scripts/check-macos scripts/cross scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
 		tests/skipped tests/stages tests/fixtures/stored/make tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh tools/verify/src/*.sh \
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
-target/linters: scripts/linters.txt
+target/linters target/packagers: target/%: scripts/%.txt
 	@scripts/prerequisites lint
 	python3 -m venv $@
 	$@/bin/pip install --quiet --requirement $<

@@ -94,6 +94,9 @@ pub(crate) enum Verb {
         /// Print one JSON object
         #[arg(long)]
         json: bool,
+        /// Check nothing, and print the seccomp profile for a container that holds a box
+        #[arg(long, conflicts_with = "json")]
+        seccomp_profile: bool,
     },
     /// Print a script that completes this command line in your shell
     Completions {

@@ -119,7 +119,10 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
         }
         Verb::Profile(options) => profile::print(&options),
         Verb::Demo => (tools.demo)(),
-        Verb::Doctor { json } => (tools.doctor)(json),
+        Verb::Doctor { seccomp_profile: true, .. } => {
+            print(include_bytes!("../../deploy/seccomp.json"))
+        }
+        Verb::Doctor { json, .. } => (tools.doctor)(json),
         Verb::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);

@@ -218,3 +218,21 @@ fn a_forbid_on_a_path_that_is_never_decided_is_reported_with_what_closes_it() {
     test_box.config(&format!("{BASH_AGENT}filesystem.deny = ['/etc/group']\n"));
     test_box.shell(read).exits(1).never_shows("stops nothing in /etc/group");
 }
+
+/// WSL2 mounts it with `noatime`. Only real root can change that, and here it does so in a namespace of the test's own.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_box_starts_however_proc_treats_access_times() {
+    if !crate::harness::kernel::is_root("all of it") {
+        return;
+    }
+    let test_box = TestBox::new();
+    // With a limit, the supervisor mounts a /proc too.
+    test_box.config(&format!("{BASH_AGENT}[limits]\nmemory = '1G'\n"));
+    let script = r#"mount -o "remount,bind,$1" /proc && exec "$0" shell --config box.toml -c 'cat /proc/self/comm'"#;
+    for options in ["noatime", "strictatime", "relatime,nodiratime"] {
+        let mut command = test_box.host("unshare");
+        command.args(["--mount", "sh", "-c", script]);
+        assert_eq!(Running::start(command.arg(binary()).arg(options)).finish().ok(), "cat\n");
+    }
+}

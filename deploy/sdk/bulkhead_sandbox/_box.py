@@ -4,6 +4,7 @@ import os
 import selectors
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,7 +35,9 @@ class Box:
         """Starts the shell that holds the box open, and returns the workspace."""
         if self._holder is not None:
             raise BoxError("the sandbox has been started already")
-        program = shutil.which(self._program)
+        # The wheel puts the programs beside this Python, whose folder may not be on PATH.
+        folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
+        program = shutil.which(self._program, path=os.pathsep.join(folders))
         if program is None:
             raise BoxError(
                 f"{self._program} is not on PATH; install Bulkhead, or pass program="

@@ -310,9 +310,11 @@ fn codex_runs_commands_with_and_without_a_terminal_and_applies_patches() {
         otel.metrics_exporter = "none"
         "#,
     );
-    let package = modules().join("@openai/codex-linux-x64");
+    let arch = std::env::consts::ARCH;
+    let npm_arch = if arch == "aarch64" { "arm64" } else { "x64" };
+    let package = modules().join(format!("@openai/codex-linux-{npm_arch}"));
     let codex = Agent {
-        program: package.join("vendor/x86_64-unknown-linux-musl/bin/codex"),
+        program: package.join(format!("vendor/{arch}-unknown-linux-musl/bin/codex")),
         state: ".codex",
         env: String::new(),
         installation: vec![package],

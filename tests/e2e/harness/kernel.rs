@@ -56,6 +56,15 @@ pub fn has_linux(major: u32, minor: u32, part: &str) -> bool {
     is_new_enough
 }
 
+/// Whether the tests run as root. If they do not, `part` of the current test is reported as not run.
+pub fn is_root(part: &str) -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        report_not_run(part, "root, as in `make test-root`");
+    }
+    is_root
+}
+
 /// `tests/stages` gathers these lines. They do not go through `eprintln!`, whose output is hidden
 /// for a test that passes.
 fn report_not_run(part: &str, need: &str) {

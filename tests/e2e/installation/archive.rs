@@ -1,4 +1,4 @@
-//! `scripts/dist`, and what a user gets from unpacking its archive.
+//! `scripts/dist`, and what a user gets from its packages. `make test-hosts` installs the real ones.
 
 use super::{PROGRAMS, bash};
 use crate::harness::TestBox;
@@ -11,6 +11,9 @@ const TRACKED: [&str; 5] =
 fn checkout(test_box: TestBox) -> TestBox {
     test_box.write("source/scripts/dist", include_str!("../../../scripts/dist"));
     test_box.write("source/Cargo.toml", include_str!("../../../Cargo.toml"));
+    macro_rules! copy {
+        ($($name:literal),*) => { $(test_box.write(concat!("source/deploy/", $name), include_str!(concat!("../../../deploy/", $name)));)* };
+    }
     for name in TRACKED {
         test_box.write(
             &format!("source/{name}"),
@@ -20,6 +23,13 @@ fn checkout(test_box: TestBox) -> TestBox {
     let commit = "cd source; git init -q; git add .
         GIT_COMMITTER_DATE='2026-01-02 03:04:05Z' git -c user.name=A -c user.email=a@a.test commit -qm A";
     bash(&test_box, commit).ok();
+    copy!(
+        "apparmor/bulkhead",
+        "systemd/bulkhead-decider@.service",
+        "wheel/METADATA",
+        "wheel/WHEEL"
+    );
+    copy!("deb/control", "deb/postinst", "deb/prerm", "deb/triggers");
     test_box.write("source/examples/demo/state/secret", "left by a run");
     // The programs are large with no optimisation, and the level of compression is not under test.
     test_box.write("quick/gzip", "#!/bin/sh\nPATH=/usr/bin:/bin exec gzip --fast \"$@\"\n");
@@ -84,11 +94,12 @@ fn the_same_inputs_give_the_same_bytes_and_a_missing_program_gives_no_archive() 
     bash(&test_box, "sh source/scripts/dist built out").exits(1).says("built/bulkhead is missing");
     assert!(!test_box.has("out"));
 
-    let twice = r#"ln -s "$(command -v bulkhead)" built
-        PATH=$PWD/quick:$PATH
-        sh source/scripts/dist built one >/dev/null
+    // This one needs glibc, as the real ones do, and is small.
+    let twice = r#"cp /bin/true built/bulkhead
+        export LAUNCHER=$(command -v bulkhead)
+        sh source/scripts/dist built one archive deb wheel >/dev/null
         touch -d 2001-01-01 built/bulkhead-* source/README.md; chmod -R go= source
-        (umask 077; TZ=Asia/Tokyo sh source/scripts/dist built two >/dev/null)
+        (umask 077; TZ=Asia/Tokyo sh source/scripts/dist built two archive deb wheel >/dev/null)
         diff -r one two
         tar --utc --full-time -tvzf one/*.tar.gz"#;
     for line in bash(&test_box, twice).ok().lines() {
@@ -96,4 +107,14 @@ fn the_same_inputs_give_the_same_bytes_and_a_missing_program_gives_no_archive() 
         let start = if runs { "-rwxr-xr-x 0/0 " } else { "-rw-r--r-- 0/0 " };
         assert!(line.starts_with(start) && line.contains(" 2026-01-02 03:04:05 "), "{line}");
     }
+
+    let unpack = "dpkg-deb --extract one/*.deb deb
+        python3 -m pip install --quiet --no-index --prefix wheel one/*.whl 2>/dev/null
+        grep -q '^ExecStart=/usr/bin/bulkhead-decider ' deb/usr/lib/systemd/user/*
+        cmp source/deploy/apparmor/bulkhead deb/usr/share/bulkhead/apparmor-profile
+        for root in deb wheel; do find $root -type f -executable -path '*/bin/*' -printf '%f\\n' | LC_ALL=C sort; done";
+    let programs = bash(&test_box, unpack);
+    assert_eq!(programs.ok().lines().collect::<Vec<_>>(), [PROGRAMS, PROGRAMS].concat());
+    let wrong = "PLATFORM=aarch64-macos sh source/scripts/dist built out deb";
+    bash(&test_box, wrong).exits(2).says("there is no deb for aarch64-macos");
 }

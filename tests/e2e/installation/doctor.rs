@@ -113,12 +113,16 @@ fn a_masked_proc_is_named_and_in_a_container_gets_the_shipped_flags() {
     let script = format!(
         "{mask}; touch /run/.containerenv
         bulkhead doctor >report || sed -n 's/^    //p' report >commands
-        podman() {{ printf '%s\\n' \"$@\"; }}
+        podman() {{ if [ $3 = --entrypoint ]; then $4 \"${{@:6}}\"; else printf '%s\\n' \"$@\"; fi; }}
         . ./commands"
     );
     let flags = include_str!("../../../deploy/podman.flags").replace(' ', "\n");
-    let output = unshared(&TestBox::native(), &binary(), &script);
+    let flags = flags.replace("deploy/", "bulkhead-");
+    let test_box = TestBox::native();
+    let output = unshared(&test_box, &binary(), &script);
     assert_eq!(output.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
+    let profile = include_str!("../../../deploy/seccomp.json");
+    assert_eq!(test_box.read("bulkhead-seccomp.json"), profile);
 }
 
 #[test]

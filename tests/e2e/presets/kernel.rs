@@ -5,8 +5,8 @@ use crate::harness::{Running, SECRET, Sink, TestBox, binary, forbid_program, is_
 
 const PROGRAM: &str = "int twice(int n) { return 2 * n; }\nint main(void) { return twice(21); }\n";
 /// Calls keyctl, which the host answers and the box refuses, and exits with its argument.
-const CALLS: &str =
-    "import ctypes, sys; ctypes.CDLL(None).syscall(250, 0, -3, 0); sys.exit(int(sys.argv[1]))";
+const CALLS: &str = "import ctypes, os, sys; keyctl = dict(aarch64=219, x86_64=250)[os.uname().machine]; \
+    ctypes.CDLL(None).syscall(keyctl, 0, -3, 0); sys.exit(int(sys.argv[1]))";
 
 fn denials(test_box: &TestBox) -> String {
     test_box.here(&["log", "--denied"]).ok().into()

@@ -6,10 +6,14 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use bulkhead_proto::Channel;
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change};
+use rustix::mount::{
+    MountAttrFlags, MountFlags, MountPropagationFlags, mount, mount_bind, mount_change,
+};
 use rustix::process::{Signal, getegid, geteuid};
 
-use super::{LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, public_mount, sys};
+use super::{
+    LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, public_mount, root, sys,
+};
 use crate::{SandboxError, VIEW, VIEW_FOLDER, WORKLOADS_VIEW};
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -120,9 +124,11 @@ impl Enclosure {
 
     /// Mounts a `/proc` that shows the box's processes under the pids that this process knows.
     pub fn mount_proc(&self, place: &Path) -> Result<(), SandboxError> {
-        fs::create_dir(place)
-            .and_then(|()| Ok(mount("proc", place, "proc", INERT | MountFlags::NOEXEC, None)?))
-            .map_err(SandboxError::Proc)
+        let mount = || {
+            fs::create_dir(place)?;
+            root::attach(&root::new_proc(MountAttrFlags::empty())?, &root::open_exact(place)?)
+        };
+        mount().map_err(SandboxError::Proc)
     }
 
     /// Mounts at `place` the host's `/etc` as a user sees it who owns nothing there. Returns false where that cannot be

@@ -170,7 +170,11 @@ pub(super) fn unless_it_runs_a_list(sandbox: &Sandbox, rights: Rights) -> Rights
 
 pub(super) fn allow_programs(layer: &mut Layer, sandbox: &Sandbox) -> Result<(), SandboxError> {
     // The kernel runs one for each program that is not static.
-    const LOADERS: [&str; 2] = ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-musl-x86_64.so.1"];
+    const LOADERS: [&str; 2] = if cfg!(target_arch = "aarch64") {
+        ["/lib/ld-linux-aarch64.so.1", "/lib/ld-musl-aarch64.so.1"]
+    } else {
+        ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-musl-x86_64.so.1"]
+    };
     let Some(programs) = &sandbox.programs else { return Ok(()) };
     let loaders = LOADERS.iter().filter_map(|loader| Path::new(loader).canonicalize().ok());
     let mut present =

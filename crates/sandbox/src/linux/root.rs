@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat, openat2, symlinkat,
+    CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat, openat2, statvfs, symlinkat,
 };
 use rustix::io::Errno;
 use rustix::mount::{
@@ -74,11 +74,9 @@ impl Builder<'_> {
                 let (folder, name) = self.make_parent(path)?;
                 return Ok(symlinkat(target, folder, name)?);
             }
+            Entry::Proc(access) if access.writes() => new_proc(MountAttrFlags::empty())?,
             // Usually read-only, because root may write /proc/sys without any capability.
-            Entry::Proc(access) => {
-                let flags = INERT | MountAttrFlags::MOUNT_ATTR_NOEXEC;
-                new_mount("proc", &[], if access.writes() { flags } else { flags | READ_ONLY })?
-            }
+            Entry::Proc(_) => new_proc(READ_ONLY)?,
             Entry::SharedMemory(Some(source)) => bind(source, INERT)?,
             Entry::SharedMemory(None) => new_mount("tmpfs", &[("mode", "1777")], INERT)?,
             Entry::Terminals => {
@@ -177,6 +175,21 @@ pub(super) fn bind(source: &Path, flags: MountAttrFlags) -> io::Result<OwnedFd> 
 
 fn scaffold() -> io::Result<OwnedFd> {
     new_mount("tmpfs", &[("mode", "0755")], INERT)
+}
+
+/// A `/proc` for the caller's pid namespace. In a user namespace, the kernel refuses one that treats access times
+/// differently from the host's, which WSL2 mounts with `noatime`.
+pub(super) fn new_proc(mut flags: MountAttrFlags) -> io::Result<OwnedFd> {
+    let host = statvfs("/proc")?.f_flag.bits();
+    if host & libc::ST_NOATIME != 0 {
+        flags |= MountAttrFlags::MOUNT_ATTR_NOATIME;
+    } else if host & libc::ST_RELATIME == 0 {
+        flags |= MountAttrFlags::MOUNT_ATTR_STRICTATIME;
+    }
+    if host & libc::ST_NODIRATIME != 0 {
+        flags |= MountAttrFlags::MOUNT_ATTR_NODIRATIME;
+    }
+    new_mount("proc", &[], flags | INERT | MountAttrFlags::MOUNT_ATTR_NOEXEC)
 }
 
 fn new_mount(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io::Result<OwnedFd> {

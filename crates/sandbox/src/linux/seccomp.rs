@@ -58,6 +58,8 @@ const EVERY_SERVICE: &[c_long] = &[
     SYS_sched_getaffinity, SYS_prctl, SYS_getpid, SYS_gettid,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_exit, SYS_exit_group,
+    // The C library makes this call only where the clock cannot be read without one, as in some virtual machines.
+    SYS_gettimeofday,
     // Identity and randomness.
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_uname, SYS_getrandom,
     // Descriptors that it already holds.
@@ -92,7 +94,7 @@ const SERVES_FILES: &[c_long] = &[
 const RUNTIMES: &[c_long] = &[
     // Looking at the machine and at itself.
     SYS_sysinfo, SYS_getppid, SYS_getpgid, SYS_getrusage, SYS_times, SYS_capget, SYS_getgroups, SYS_getcpu,
-    SYS_gettimeofday, SYS_clock_getres, SYS_sched_getparam, SYS_sched_getscheduler, SYS_getpriority,
+    SYS_clock_getres, SYS_sched_getparam, SYS_sched_getscheduler, SYS_getpriority,
     SYS_chdir, SYS_fchdir, SYS_umask,
     // Other ways to wait, to accept and to manage memory.
     SYS_pselect6, SYS_epoll_pwait2, SYS_timerfd_create, SYS_timerfd_settime, SYS_rt_sigtimedwait,

@@ -246,10 +246,15 @@ fn a_signal_does_not_interrupt_a_rename() {
     let test_box = test_box();
     test_box.write(
         "project/renames.py",
-        "import os, signal\n\
+        // The signal comes at a random moment of each round, however fast the machine is.
+        "import os, random, signal, time\n\
          signal.signal(signal.SIGALRM, lambda *_: None)\n\
-         signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)\n\
-         for _ in range(2000):\n    os.mkdir('/tmp/a')\n    os.rename('/tmp/a', '/tmp/b')\n    os.rmdir('/tmp/b')\n\
+         random.seed(1)\n\
+         quickest = 1\n\
+         for _ in range(2000):\n    start = time.monotonic()\n    \
+             signal.setitimer(signal.ITIMER_REAL, random.uniform(0, 2 * quickest))\n    \
+             os.mkdir('/tmp/a')\n    os.rename('/tmp/a', '/tmp/b')\n    os.rmdir('/tmp/b')\n    \
+             quickest = min(quickest, time.monotonic() - start)\n\
          signal.setitimer(signal.ITIMER_REAL, 0)\n",
     );
     test_box.script("python3 renames.py").ok();

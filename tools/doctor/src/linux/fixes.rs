@@ -6,6 +6,8 @@ use super::facts::{Engine, Facts};
 
 const DOCKER_FLAGS: &str = include_str!("../../../../deploy/docker.flags");
 const PODMAN_FLAGS: &str = include_str!("../../../../deploy/podman.flags");
+/// Where the fix for a container saves the seccomp profile, since the host may have no copy of `deploy/`.
+const SECCOMP_FILE: &str = "bulkhead-seccomp.json";
 /// Files are applied in the order of their names, and the last setting holds.
 const SYSCTL_FILE: &str = "/etc/sysctl.d/zz-bulkhead.conf";
 
@@ -64,7 +66,7 @@ pub(super) fn container(facts: &Facts, engine: Engine) -> Fix {
         "Start the container with these flags, and your image in place of IMAGE. They weaken the \
          container, so do not be root in it.",
     );
-    let mut flags = flags.to_owned();
+    let mut flags = flags.replace("deploy/seccomp.json", SECCOMP_FILE);
     let mut commands = Vec::new();
     // There, it is just the unconfined process that is refused a user namespace.
     if facts.apparmor_restricts() {
@@ -73,6 +75,9 @@ pub(super) fn container(facts: &Facts, engine: Engine) -> Fix {
         let named = format!("apparmor={}", Profile::shipped().name);
         flags = flags.replace("apparmor=unconfined", &named);
     }
+    commands.push(format!(
+        "{program} run --rm --entrypoint bulkhead IMAGE doctor --seccomp-profile >{SECCOMP_FILE}"
+    ));
     let flags: String = flags.lines().map(|flag| format!("  {flag} \\\n")).collect();
     commands.push(format!("{program} run -it --user \"$(id -u):$(id -g)\" \\\n{flags}  IMAGE"));
     Fix { advice, commands }

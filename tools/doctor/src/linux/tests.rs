@@ -139,7 +139,8 @@ fn docker_gets_the_shipped_flags_once_for_all_that_it_lacks() {
     host.facts.fuse_mode = None;
     host.trials.fuse_device = Err(errno(libc::ENOENT));
     let fix = host.fix("namespaces");
-    assert!(fix.contains("docker run") && DOCKER_FLAGS.lines().all(|flag| fix.contains(flag)));
+    let flags = DOCKER_FLAGS.replace("deploy/", "bulkhead-");
+    assert!(fix.contains("docker run") && flags.lines().all(|flag| fix.contains(flag)));
     assert_eq!(host.fix("fuse"), fix);
 
     let fix = host.restricted("docker-default (enforce)").fix("namespaces");

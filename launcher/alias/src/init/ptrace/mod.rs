@@ -1,14 +1,20 @@
-//! The tracing calls, and the few instructions that replace a program which may not run here.
+//! The tracing calls, and the rewriting of a program which may not run here.
 //!
 //! A tracee can be killed at any moment, and its exit is then the next event. So a call that fails
 //! needs no report, and a failed rewrite kills the tracee.
 #![allow(unsafe_code)]
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
+#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
+compile_error!("on Linux, Bulkhead runs on x86-64 and aarch64 only");
+
 use std::io;
 use std::mem::MaybeUninit;
 
 use bulkhead_sandbox::linux::{Purpose, sys};
-use libc::{c_int, c_long, c_void};
+use libc::{c_int, c_long, c_void, user_regs_struct};
 
 use crate::client::Ended;
 
@@ -132,10 +138,10 @@ fn stop(thread: i32, status: c_int) -> Option<Stop> {
 /// expects of those. This has the kernel make the call again after the handler.
 pub(super) fn repeat_interrupted_displacement(thread: i32) {
     let Ok(mut registers) = registers(thread) else { return };
-    let call = arch::interrupted_call(&registers);
+    let call = arch::interrupted_call(thread, &registers);
     if call.is_some_and(|number| matches!(Purpose::of(number, [0; 6]), Purpose::Displace(_))) {
         arch::repeat_call(&mut registers);
-        let _ = nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(thread), registers);
+        let _ = set_registers(thread, registers);
     }
 }
 
@@ -166,7 +172,7 @@ pub(super) fn become_alias(pid: i32, path: &str, name: &str, keeps_arguments: bo
         }
         poke(pid, arch::entry(&registers), arch::EXECVE_OR_EXIT_125)?;
         arch::set_arguments(&mut registers, [path_at, argv, envp]);
-        Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(pid), registers)?)
+        set_registers(pid, registers)
     };
     resume_or_kill(pid, rewrite());
 }
@@ -178,10 +184,23 @@ fn resume_or_kill(pid: i32, rewritten: io::Result<()>) {
     }
 }
 
-fn registers(pid: i32) -> io::Result<libc::user_regs_struct> {
-    let registers = nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(pid))?;
-    // The instructions below would mean something else to a 32-bit program.
-    if arch::is_native(&registers) { Ok(registers) } else { Err(io::ErrorKind::Unsupported.into()) }
+/// Fails for a 32-bit program, whose registers are fewer and to which our instructions would mean something else.
+fn registers(pid: i32) -> io::Result<user_regs_struct> {
+    let size = size_of::<user_regs_struct>();
+    // SAFETY: the structure holds only integers, so all zeroes is valid. The kernel writes at most `iov_len` bytes of it.
+    unsafe {
+        let mut registers: user_regs_struct = std::mem::zeroed();
+        let mut buffer = libc::iovec { iov_base: (&raw mut registers).cast(), iov_len: size };
+        let general = libc::NT_PRSTATUS as usize;
+        if libc::ptrace(libc::PTRACE_GETREGSET, pid, general, &raw mut buffer) == -1 {
+            return Err(io::Error::last_os_error());
+        }
+        if buffer.iov_len == size { Ok(registers) } else { Err(io::ErrorKind::Unsupported.into()) }
+    }
+}
+
+fn set_registers(pid: i32, registers: user_regs_struct) -> io::Result<()> {
+    Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(pid), registers)?)
 }
 
 /// Writes to the tracee's private copy of a page, never to the file behind it.
@@ -198,54 +217,3 @@ fn poke(pid: i32, address: u64, bytes: &[u8]) -> io::Result<()> {
     }
     Ok(())
 }
-
-#[cfg(target_arch = "x86_64")]
-mod arch {
-    use libc::user_regs_struct;
-
-    #[rustfmt::skip]
-    pub const EXIT_126: &[u8] = &[
-        0xb8, 231, 0, 0, 0, // mov eax, SYS_exit_group
-        0xbf, 126, 0, 0, 0, // mov edi, 126
-        0x0f, 0x05,         // syscall
-    ];
-    #[rustfmt::skip]
-    pub const EXECVE_OR_EXIT_125: &[u8] = &[
-        0xb8, 59, 0, 0, 0,  // mov eax, SYS_execve
-        0x0f, 0x05,         // syscall
-        0xb8, 231, 0, 0, 0, // mov eax, SYS_exit_group
-        0xbf, 125, 0, 0, 0, // mov edi, 125
-        0x0f, 0x05,         // syscall
-    ];
-
-    pub fn is_native(registers: &user_regs_struct) -> bool {
-        const LONG_MODE_CODE_SEGMENT: u64 = 0x33;
-        registers.cs == LONG_MODE_CODE_SEGMENT
-    }
-
-    /// The number of the call that a signal has interrupted, if its handler decides whether it is made again.
-    pub fn interrupted_call(registers: &user_regs_struct) -> Option<i64> {
-        const ERESTARTSYS: i64 = 512;
-        (registers.rax as i64 == -ERESTARTSYS).then_some(registers.orig_rax as i64)
-    }
-
-    pub fn repeat_call(registers: &mut user_regs_struct) {
-        const ERESTARTNOINTR: i64 = 513;
-        registers.rax = -ERESTARTNOINTR as u64;
-    }
-
-    pub fn entry(registers: &user_regs_struct) -> u64 {
-        registers.rip
-    }
-
-    pub fn stack(registers: &user_regs_struct) -> u64 {
-        registers.rsp
-    }
-
-    pub fn set_arguments(registers: &mut user_regs_struct, arguments: [u64; 3]) {
-        [registers.rdi, registers.rsi, registers.rdx] = arguments;
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-compile_error!("the native engine runs on x86-64 only");
