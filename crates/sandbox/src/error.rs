@@ -40,6 +40,11 @@ pub enum SandboxError {
         "this host cannot confine a box: network namespaces are not available ({0}){ASK_THE_DOCTOR}"
     )]
     Network(io::Error),
+    #[error(
+        "cannot confine a service: a seccomp filter refuses the system call openat2\n  \
+         fix: allow it; in a systemd unit, remove RestrictSUIDSGID"
+    )]
+    Openat2Refused,
     #[error("cannot enter the sandbox's root: {0}")]
     PivotRoot(io::Error),
     #[error("this host cannot confine a box: a new /proc cannot be mounted ({0}){ASK_THE_DOCTOR}")]

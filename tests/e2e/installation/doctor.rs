@@ -150,6 +150,15 @@ fn a_refused_system_call_is_found_by_making_it() {
 }
 
 #[test]
+fn a_service_under_a_unit_that_refuses_openat2_names_the_setting() {
+    let test_box = TestBox::native();
+    test_box.write("refuse", REFUSE);
+    let refuse = format!("./refuse {} {}", libc::SYS_openat2, libc::ENOSYS);
+    let output = bash(&test_box, &format!("{refuse} bulkhead-decider --config box.toml"));
+    output.exits(1).says("remove RestrictSUIDSGID");
+}
+
+#[test]
 fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
     let test_box = TestBox::native();
     let output =

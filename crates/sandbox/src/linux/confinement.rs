@@ -81,8 +81,14 @@ impl Confinement {
         if hidden.contains(path) {
             return Ok(());
         }
-        // A link gets no rule, and what cannot be opened now stays closed.
-        let Ok(target) = open_exact(path) else { return Ok(()) };
+        let target = match open_exact(path) {
+            Ok(target) => target,
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+                return Err(SandboxError::Openat2Refused);
+            }
+            // A link gets no rule, and what cannot be opened now stays closed.
+            Err(_) => return Ok(()),
+        };
         let frozen = &self.sandbox.frozen;
         let rights = if frozen.contains(path) { rights & READ } else { rights };
         let writes = rights.intersects(CHANGE_CONTENT);
