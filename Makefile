@@ -75,12 +75,14 @@ test-compat:
 	E2E_ENGINE=native $(E2E) $(AS_USER) -- compat::
 
 # The packages on other hosts, most of them emulated. It needs root, and CI has no time for it.
-HOSTS := x86_64-6.1 x86_64-6.12 aarch64-6.1 aarch64-6.12 machine packages cargo-install
+HOSTS := machine aarch64-6.1 aarch64-6.12 x86_64-6.1 x86_64-6.12 packages
 test-hosts: dist
 	@scripts/prerequisites hosts
-	@tests/stages $(HOSTS:%=host-%)
+	for arch in $(ARCHES); do scripts/cross $$arch --test e2e || exit; done
+	tests/hosts/cargo-install
+	$(MAKE) --keep-going --jobs 2 --output-sync $(HOSTS:%=host-%)
 
-host-machine host-packages host-cargo-install: host-%:
+host-machine host-packages: host-%:
 	tests/hosts/$*
 
 host-%:

@@ -63,11 +63,12 @@ boot() {
     x86_64) console=ttyS0 machine=(-machine q35 -cpu Nehalem) ;;
     aarch64) console=ttyAMA0 machine=(-machine virt -cpu cortex-a72) ;;
     esac
-    timeout --foreground 60m "qemu-system-$arch" "${machine[@]}" -accel tcg,thread=multi -smp 2 -m 4G \
+    # With one processor and no random addresses, QEMU can reuse what it has translated, and needs a third of the time.
+    timeout --foreground 60m "qemu-system-$arch" "${machine[@]}" -accel tcg -smp 1 -m 4G \
         -nodefaults -nic none -display none -serial stdio -no-reboot \
         -drive "file=$root.disk,format=raw,if=virtio,snapshot=on" -drive "file=$payload.disk,format=raw,if=virtio,cache=unsafe" \
         -kernel "$root"/boot/vmlinuz-* -initrd "$root.initrd" \
-        -append "console=$console loglevel=3 panic=-1 mitigations=off $4" </dev/null | tee "$payload.log"
+        -append "console=$console loglevel=3 panic=-1 mitigations=off init_on_alloc=0 nokaslr norandmaps $4" </dev/null | tee "$payload.log"
     rm -r "$payload" "$payload.disk"
     grep -aq '^PASSED' "$payload.log" || fail "the guest failed; its output is in $payload.log"
 }
