@@ -1,4 +1,4 @@
-.PHONY: bench build demo dist fuzz install lint lint-macos lint-rust lint-scripts test test-agents \
+.PHONY: bench build demo dist fuzz install lint lint-arm lint-macos lint-rust lint-scripts test test-agents \
 	test-agents-native test-agents-portable test-compat test-hosts test-interpreter test-native test-portable test-root test-unit
 
 E2E := cargo test --locked --workspace --features agents --test e2e
@@ -118,7 +118,12 @@ lint-rust:
 
 lint-macos:
 	@scripts/prerequisites build
-	scripts/check-macos
+	scripts/check-target aarch64-apple-darwin
+
+# It needs rustup, so only the Linux workflow runs it.
+lint-arm:
+	@scripts/prerequisites build
+	scripts/check-target aarch64-unknown-linux-gnu
 
 lint-scripts: target/linters target/page-linters target/actionlint
 	PATH="$$PATH:target/actionlint/bin:target/linters/bin" actionlint
@@ -128,7 +133,7 @@ lint-scripts: target/linters target/page-linters target/actionlint
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
 	target/linters/bin/shellcheck --external-sources .ci/run deploy/deb/p* tests/hosts/[ckmp]* tests/hosts/guest/[iku]* tests/hosts/guest/machine \
-		scripts/check-macos scripts/cross scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
+		scripts/check-target scripts/cross scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
 		tests/skipped tests/stages tests/fixtures/stored/make tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh tools/verify/src/*.sh \
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 

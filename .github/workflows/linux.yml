@@ -26,3 +26,5 @@ jobs:
       # As root, it installs what it needs and runs the tests as an ordinary user too.
       - name: Test and lint
         run: sudo env "PATH=$PATH:$(go env GOPATH)/bin" "RUSTUP_HOME=$HOME/.rustup" CI=true .ci/run
+      - name: Clippy for Arm
+        run: sudo env "PATH=$PATH" "RUSTUP_HOME=$HOME/.rustup" make lint-arm

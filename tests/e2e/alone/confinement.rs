@@ -35,9 +35,10 @@ fn a_service_cannot_reach_a_file_outside_its_own_folders() {
     test_box.write("moved.log", "");
     std::os::unix::fs::symlink(test_box.at("moved.log"), test_box.at("state/private/mcp/docs.log"))
         .unwrap();
-    let output =
-        Running::start(command(test_box, "mcp", &["docs"]).env("BULKHEAD_LOG", "debug")).finish();
-    output.exits(0).says("a line was not logged").says("Permission denied");
+    let mut broker =
+        Running::start(command(test_box, "mcp", &["docs"]).env("BULKHEAD_LOG", "debug"));
+    broker.expect_error("a line was not logged");
+    broker.finish().exits(0).says("Permission denied");
     assert_eq!(test_box.read("moved.log"), "");
 
     stop(decider, Signal::TERM).ok();
