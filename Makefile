@@ -138,7 +138,7 @@ lint-scripts: target/linters target/page-linters target/actionlint
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
 target/linters target/packagers: target/%: scripts/%.txt
-	@scripts/prerequisites lint
+	@scripts/prerequisites venv
 	python3 -m venv $@
 	$@/bin/pip install --quiet --requirement $<
 	@touch $@

@@ -88,4 +88,6 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
-        run: gh release create "$GITHUB_REF_NAME" --draft --verify-tag --notes "See CHANGELOG.md." ./*
+        run: |
+          test -e "bulkhead_${GITHUB_REF_NAME#v}_amd64.deb" # The tag must be the version in Cargo.toml.
+          gh release create "$GITHUB_REF_NAME" --draft --verify-tag --notes "See CHANGELOG.md." ./*

@@ -1,6 +1,8 @@
 //! Real bash, with every exec decided.
 
 mod ending;
+#[cfg(target_os = "linux")]
+mod narrow;
 
 use crate::harness::{BASH_AGENT, EXEC, READ, Running, SECRET, TestBox, WRITE, forbid_program};
 

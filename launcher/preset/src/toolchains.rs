@@ -36,8 +36,8 @@ pub(crate) fn add_to_overlay(
         overlay.grant(trusted_paths, &trusted_paths.path(folder));
     }
 
-    let on_path: Vec<_> =
-        std::env::split_paths(trusted_paths.host_env.path.as_deref().unwrap_or_default()).collect();
+    let path = trusted_paths.host_env.path.as_deref().unwrap_or_default();
+    let on_path: Vec<_> = std::env::split_paths(path).filter(|it| !is_of_windows(it)).collect();
     for folder in &on_path {
         if overlay.grant(trusted_paths, folder) {
             overlay.searched.insert(folder.clone(), 1);
@@ -75,6 +75,13 @@ pub(crate) fn add_to_overlay(
     for folder in &on_path {
         grant_linked_programs(overlay, trusted_paths, tools, folder);
     }
+}
+
+/// WSL adds Windows' own `PATH`, with each drive at `/mnt/<letter>`. Those folders hold the user's data and nothing that
+/// a box can run, and are slow to list.
+fn is_of_windows(folder: &Path) -> bool {
+    let drive = folder.strip_prefix("/mnt").ok().and_then(|rest| rest.iter().next());
+    drive.is_some_and(|name| name.len() == 1) && variable("WSL_DISTRO_NAME").is_some()
 }
 
 /// Grants the folders that `pip install --user` has filled. Returns each as a path relative

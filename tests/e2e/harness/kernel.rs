@@ -67,7 +67,7 @@ pub fn is_root(part: &str) -> bool {
 
 /// `tests/stages` gathers these lines. They do not go through `eprintln!`, whose output is hidden
 /// for a test that passes.
-fn report_not_run(part: &str, need: &str) {
+pub fn report_not_run(part: &str, need: &str) {
     let line = format!("NOT RUN: {} ({part}): the host needs {need}\n", super::test_name());
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

@@ -8,6 +8,8 @@ mod completions;
 #[cfg(target_os = "linux")]
 mod doctor;
 mod manual;
+#[cfg(target_os = "linux")]
+mod wsl;
 
 use std::path::Path;
 
