@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::harness::{TestBox, forbid_program, kernel};
+use crate::harness::{TestBox, kernel};
 
 /// The machine and the flags of an ELF header, and code that exits with 7.
 const PROCESSOR: (u16, u32, &[u8]) = if cfg!(target_arch = "aarch64") {
@@ -29,7 +29,7 @@ fn program() -> Vec<u8> {
 }
 
 #[test]
-fn a_32_bit_program_is_killed_whether_or_not_it_is_permitted() {
+fn a_32_bit_program_is_killed_at_its_exec_and_told_why() {
     let test_box = TestBox::native();
     fs::write(test_box.at("written"), program()).unwrap();
     // Another process makes the copy, since a child of this one that held it open would keep it from running.
@@ -41,8 +41,6 @@ fn a_32_bit_program_is_killed_whether_or_not_it_is_permitted() {
     }
     assert_eq!(on_the_host.unwrap().code(), Some(7));
 
-    let status = || test_box.shell("./narrow; echo $?").stdout;
-    assert_eq!(status(), format!("{}\n", 128 + libc::SIGSYS));
-    test_box.also(&[&forbid_program("narrow")]);
-    assert_eq!(status(), format!("{}\n", 128 + libc::SIGKILL));
+    let in_the_box = test_box.shell("./narrow; echo $?");
+    assert_eq!(in_the_box.says("it is a 32-bit program").stdout, "137\n");
 }

@@ -153,7 +153,7 @@ fn a_refused_system_call_is_found_by_making_it() {
 fn a_service_under_a_unit_that_refuses_openat2_names_the_setting() {
     let test_box = TestBox::native();
     test_box.write("refuse", REFUSE);
-    let refuse = format!("./refuse {} {}", libc::SYS_openat2, libc::ENOSYS);
+    let refuse = format!("setpriv --no-new-privs ./refuse {} {}", libc::SYS_openat2, libc::ENOSYS);
     let output = bash(&test_box, &format!("{refuse} bulkhead-decider --config box.toml"));
     output.exits(1).says("remove RestrictSUIDSGID");
 }

@@ -58,7 +58,8 @@ fn typed_path(pid: i32, process: &Path) -> io::Result<Vec<u8>> {
     let words: Vec<u64> =
         vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
     let entry = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN);
-    let [_, start] = *entry.ok_or(io::ErrorKind::Unsupported)?;
+    // The kernel always gives this entry, so it is missing only if the words have another size.
+    let [_, start] = *entry.ok_or_else(|| io::Error::other("it is a 32-bit program"))?;
     let mut path = Vec::new();
     for address in (start..).step_by(8).take(libc::PATH_MAX as usize / 4) {
         let word = ptrace::peek(pid, address)?;
