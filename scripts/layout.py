@@ -103,6 +103,17 @@ def unlisted_modules(libraries: dict[str, Unit]) -> list[str]:
     return wrong
 
 
+def second_packages_with_programs(libraries: dict[str, Unit]) -> list[str]:
+    """`cargo install --git` refuses a repository in which two packages have programs."""
+    wrong = []
+    for crate in libraries.values():
+        manifest = tomllib.loads((TOP / crate.path / "Cargo.toml").read_text())
+        has_main = (TOP / crate.path / "src/main.rs").exists()
+        if has_main and manifest["package"].get("autobins", True):
+            wrong.append(f"{crate.path}/Cargo.toml needs `autobins = false`")
+    return wrong
+
+
 def closure(unit: Unit, libraries: dict[str, Unit]) -> set[str]:
     return set(unit.uses).union(
         *(closure(libraries[name], libraries) for name in unit.uses)
@@ -113,7 +124,7 @@ def main() -> int:
     libraries, programs = read_units()
     if sys.argv[1:] == ["check"]:
         wrong = wrong_uses(libraries, programs) + cycles(libraries)
-        wrong += unlisted_modules(libraries)
+        wrong += unlisted_modules(libraries) + second_packages_with_programs(libraries)
         for line in wrong:
             print(f"scripts/layout.py: {line}", file=sys.stderr)
         return 1 if wrong else 0
