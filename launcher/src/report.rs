@@ -121,6 +121,8 @@ fn headline(context: &LaunchContext<'_>, box_dir: &BoxDir) -> Option<String> {
             );
             if context.with_agent {
                 parts.push(format!("starting workload · {engine}"));
+            } else if context.verbose {
+                parts.push(engine);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What the operator sees at the start: the report, the refusals, the demo and the log.
 
-use crate::harness::{BASH_AGENT, EXEC, Running, TestBox, binary};
+use crate::harness::{BASH_AGENT, EXEC, Running, TestBox, binary, is_portable};
 
 const WRITES: &str = "touch ran";
 
@@ -28,6 +28,15 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
         "  read        {}\n  exec        /usr/bin/bash  (command, implicit)\n",
         test_box.at("data").display()
     ));
+}
+
+#[test]
+fn with_verbose_a_run_and_a_shell_name_the_engine() {
+    let test_box = TestBox::new();
+    let engine = if is_portable() { "portable engine" } else { "native engine" };
+    test_box.bulkhead("run", &["--verbose", "true"]).says(engine).ok();
+    test_box.bulkhead("shell", &["--verbose", "-c", "true"]).says(engine).ok();
+    test_box.shell("true").never_shows(engine).ok();
 }
 
 #[test]
