@@ -10,16 +10,20 @@ use std::path::PathBuf;
 
 const BASE: u32 = 0x10_FF00;
 
+/// Returns the character that stands for this byte.
+fn escaped(byte: u8) -> char {
+    char::from_u32(BASE + u32::from(byte)).unwrap_or_default()
+}
+
 /// Keeps valid UTF-8 as it is, and escapes every other byte.
 pub fn encode(bytes: &[u8]) -> String {
-    let escaped = |byte: &u8| char::from_u32(BASE + u32::from(*byte));
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         // Every escape begins with this byte, so text without it can be copied whole.
         if chunk.valid().as_bytes().contains(&0xF4) {
             for character in chunk.valid().chars() {
                 if u32::from(character) >= BASE {
-                    text.extend(character.to_string().as_bytes().iter().flat_map(escaped))
+                    text.extend(character.to_string().bytes().map(escaped))
                 } else {
                     text.push(character)
                 }
@@ -27,7 +31,7 @@ pub fn encode(bytes: &[u8]) -> String {
         } else {
             text.push_str(chunk.valid());
         }
-        text.extend(chunk.invalid().iter().flat_map(escaped));
+        text.extend(chunk.invalid().iter().copied().map(escaped));
     }
     text
 }
@@ -38,6 +42,12 @@ pub fn encode_each(bytes: &[u8]) -> String {
     let plain = |byte: &u8| byte.is_ascii() && *byte != b'\r';
     let code = |byte: &u8| u32::from(*byte) + if plain(byte) { 0 } else { BASE };
     bytes.iter().map(code).filter_map(char::from_u32).collect()
+}
+
+/// Escapes each character that could mean something in a word of the shell.
+pub fn inert(text: &str) -> String {
+    let is_plain = |it: char| !it.is_ascii() || it.is_ascii_alphanumeric();
+    text.chars().map(|it| if is_plain(it) { it } else { escaped(it as u8) }).collect()
 }
 
 /// Undoes both `encode` and `encode_each`.

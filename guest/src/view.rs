@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::pin::Pin;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -24,10 +24,9 @@ use crate::{escape, notice};
 const HELD_FILES: usize = 8;
 /// Files that bashkit's utilities and CPython look for unasked.
 const PROBED_NAMES: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycache__"];
-/// With an absolute path after it, this names a file that a redirection has opened already.
-pub const OPENED: &str = "/dev/bulkhead/opened";
-/// A command that opens this first has both of its outputs lead to one place.
-pub const JOINED: &str = "/dev/bulkhead/joined";
+
+/// The answer to a read or an append that may have to wait.
+pub type Pending<'a> = Pin<Box<dyn Future<Output = io::Result<Vec<u8>>> + Send + 'a>>;
 
 /// How a file's contents are encoded for their reader. Names are always escaped.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +65,11 @@ pub trait Overlay: Send + Sync {
         None
     }
 
+    /// Takes a read, whose `_content` is empty, or an append, before any other method.
+    fn step<'a>(&self, _path: &'a Path, _content: &'a [u8]) -> Option<Pending<'a>> {
+        None
+    }
+
     /// Receives the content of each real file that is read, and returns what its reader gets.
     fn loaded(&self, _path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
         Ok(content)
@@ -91,27 +95,16 @@ pub struct View {
     job: Job,
     contents: Contents,
     overlay: Box<dyn Overlay>,
-    umask: AtomicU32,
     /// The files that are kept open, since bashkit appends a chunk at a time and each open is a
     /// decision.
     held: Mutex<HashMap<PathBuf, Opened>>,
     /// The files that the arguments name. It is set only for a program that also looks for files unasked.
     named: OnceLock<Vec<PathBuf>>,
-    is_joined: AtomicBool,
 }
 
 impl View {
     pub fn new(job: &Job, contents: Contents, overlay: Box<dyn Overlay>) -> Self {
-        let umask = AtomicU32::new(job.umask);
-        Self {
-            job: job.clone(),
-            contents,
-            overlay,
-            umask,
-            held: Mutex::default(),
-            named: OnceLock::new(),
-            is_joined: AtomicBool::new(false),
-        }
+        Self { job: job.clone(), contents, overlay, held: Mutex::default(), named: OnceLock::new() }
     }
 
     /// Hides the denials of files that a program looks for unasked, unless `args` name them.
@@ -122,15 +115,6 @@ impl View {
         self.named.get_or_init(|| words.map(|it| bashkit::normalize_path(&cwd.join(it))).collect());
     }
 
-    /// Whether [`JOINED`] has been opened since the last call.
-    pub fn take_joined(&self) -> bool {
-        self.is_joined.swap(false, Ordering::Relaxed)
-    }
-
-    pub fn set_umask(&self, umask: u32) {
-        self.umask.store(umask, Ordering::Relaxed);
-    }
-
     /// Closes the held files. It is called whenever a name may have come to mean another file.
     pub fn release(&self) {
         lock(&self.held).clear();
@@ -139,7 +123,7 @@ impl View {
     /// Returns the caller for this path, which hides the denial of a file that the script did not
     /// ask for.
     fn files(&self, path: &Path) -> Caller<'_> {
-        let files = self.job.files().with_umask(self.umask.load(Ordering::Relaxed));
+        let files = self.job.files();
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let is_unnamed = |named: &Vec<_>| !named.contains(&bashkit::normalize_path(path));
         if (PROBED_NAMES.contains(&name) && self.named.get().is_some_and(is_unnamed))
@@ -179,15 +163,6 @@ impl View {
             return answer;
         }
         let bytes = self.contents.decode(content);
-        if path == Path::new(JOINED) {
-            self.is_joined.store(true, Ordering::Relaxed);
-            return write_all(&self.job.stderr, &bytes);
-        }
-        let path = match path.strip_prefix(OPENED) {
-            Ok(_) if bytes.is_empty() => return Ok(()),
-            Ok(rest) => &Path::new("/").join(rest),
-            Err(_) => path,
-        };
         match stream(path) {
             Some(1) => return write_all(&self.job.stdout, &bytes),
             Some(2) => return write_all(&self.job.stderr, &bytes),
@@ -251,6 +226,9 @@ impl FileSystemExt for View {}
 #[async_trait]
 impl FileSystem for View {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        if let Some(answer) = self.overlay.step(path, &[]) {
+            return to_bashkit_result(answer.await);
+        }
         if let Some(answer) = self.overlay.read(path) {
             return to_bashkit_result(answer);
         }
@@ -269,6 +247,9 @@ impl FileSystem for View {
     }
 
     async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        if let Some(answer) = self.overlay.step(path, content) {
+            return to_bashkit_result(answer.await.map(drop));
+        }
         to_bashkit_result(self.put(path, content, Purpose::Append))
     }
 

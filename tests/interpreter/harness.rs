@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use crate::checkpoints::{Checkpoints, PROGRAM, ROOT};
 
+const TREE: &str = include_str!("../../tests/fixtures/shell-tree.sh");
 const LISTING: &str =
     r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 cksum";
 
@@ -36,11 +37,16 @@ pub fn run(command: &mut Command) -> Output {
 
 impl TestBox {
     pub fn new() -> Self {
+        Self::with_tree(TREE)
+    }
+
+    /// `tree` is the script that fills the project.
+    pub fn with_tree(tree: &str) -> Self {
         let top = tempfile::tempdir().unwrap();
         std::fs::create_dir(top.path().join("project")).unwrap();
         std::fs::create_dir(top.path().join("tmp")).unwrap();
         let test_box = Self { checkpoints: Checkpoints::start(top.path()), top };
-        assert_eq!(test_box.bash(include_str!("../../tests/fixtures/shell-tree.sh")).status, 0);
+        assert_eq!(test_box.bash(tree).status, 0);
         test_box
     }
 
@@ -79,8 +85,13 @@ impl TestBox {
 
 /// How `script` differs from GNU bash in its output, its status or the files that it leaves.
 pub fn difference(script: &str) -> Option<String> {
+    difference_in(TREE, script)
+}
+
+/// The same, in a project that `tree` fills.
+pub fn difference_in(tree: &str, script: &str) -> Option<String> {
     let run_and_list = |run: fn(&TestBox, &str) -> Output| {
-        let test_box = TestBox::new();
+        let test_box = TestBox::with_tree(tree);
         (run(&test_box, script), test_box.bash(LISTING).stdout)
     };
     let (ours, our_files) = run_and_list(TestBox::shell);

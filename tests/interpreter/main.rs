@@ -4,6 +4,7 @@
 mod checkpoints;
 mod decisions;
 mod harness;
+mod language;
 mod likeness;
 mod network;
 mod python;

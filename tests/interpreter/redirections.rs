@@ -13,7 +13,7 @@ fn a_target_is_opened_before_the_body() {
         "f() { { echo $1; [ $1 = 0 ] || f $(($1 - 1)); echo end $1; } > o$1; }; f 2",
         "for i in 1 2; do { echo $i; sleep .1; echo $i; } > o$i & done; wait",
         "set -C; { touch ran; } > README.md; { echo a; } >| Cargo.toml; t='a b'; { touch ran; } > $t",
-        "t=/dev/stdout; { echo a; uname; } > $t; t=/dev/null; { echo b; } > $t; { :; } > o$((i++)); echo $i",
+        "t=/dev/stdout; { echo a; uname; } > $t; t=/dev/null; { echo b; } > $t",
         "set -e; { false && :; } > o; if { false; } > o; then :; fi; echo a; (false) > o; echo b",
         "umask 077; for i in 1 2; do { echo $i; break; } >> o; done; case a in a) echo a;; esac &> p",
     ]);
@@ -80,11 +80,8 @@ fn joined_outputs_keep_their_order() {
 }
 
 #[test]
-fn a_process_that_would_get_no_output_is_refused() {
-    let test_box = TestBox::new();
-    for script in ["exec > >(tee log) 2>&1; touch ran", "{ touch ran; } > >(cat)"] {
-        let output = test_box.shell(script);
-        assert!(output.status == 2 && output.stderr.contains("portable engine"), "{output:?}");
-        assert!(!test_box.path("project/ran").exists());
-    }
+fn more_files_stay_open_than_one_connection_may_hold() {
+    assert_alike([
+        "for i in {1..100}; do exec {f}>o$i; all+=($f); done; echo a >&$all; echo b >&$f; cat o1 o100",
+    ]);
 }

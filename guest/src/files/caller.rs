@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bulkhead_proto::v1::file_call::{Call, Open, Pair, Purpose, SetTime, Stat, WithMode};
 use bulkhead_proto::v1::file_reply::{Attributes, Reply};
 use bulkhead_proto::{lock, text};
-use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, utimensat};
+use rustix::fs::{Access, AtFlags, CWD, FileType, Timespec, Timestamps, utimensat};
 use rustix::io::Errno;
 use tempfile::NamedTempFile;
 
@@ -175,6 +175,20 @@ impl Caller<'_> {
         Ok(self.find(path, follow)?.1)
     }
 
+    /// Whether the mode of a file that `find` gave allows this access. The checkpoint tells no owner,
+    /// so a governed file counts as the user's.
+    pub fn allows(self, path: &Path, found: &Attributes, access: Access) -> bool {
+        if self.files.connection().is_ok_and(|it| !it.governs(path) && !it.is_above_a_root(path)) {
+            return rustix::fs::access(path, access).is_ok();
+        }
+        let bit = match access {
+            Access::READ_OK => 0o400,
+            Access::WRITE_OK => 0o200,
+            _ => 0o100,
+        };
+        found.mode & bit != 0
+    }
+
     /// Opens a file. If that creates it, it gets `mode` less the umask.
     pub fn open(self, path: &Path, purpose: Purpose, mode: u32) -> io::Result<Opened> {
         let mode = mode & !self.umask;
@@ -305,7 +319,7 @@ impl Caller<'_> {
     }
 }
 
-fn attributes(found: fs::Metadata) -> Attributes {
+pub fn attributes(found: fs::Metadata) -> Attributes {
     Attributes {
         mode: found.mode(),
         size: found.size(),

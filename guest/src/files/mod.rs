@@ -15,13 +15,15 @@ use bulkhead_proto::v1::file_reply::{Attributes, Reply};
 use bulkhead_proto::{lock, text};
 use rustix::fs::{FileType, FlockOperation, fcntl_lock};
 
-pub use self::caller::{Caller, Substitutions};
+pub use self::caller::{Caller, Substitutions, attributes};
 use self::remote::{Connection, Handle};
 use self::resolve::GovernedRoots;
 use crate::notice::unsupported;
 
 /// The most that is held in memory for a utility that takes its input whole.
-const WHOLE_BYTES: u64 = 1 << 30;
+pub const WHOLE_BYTES: u64 = 1 << 30;
+/// The checkpoint lets a connection hold 64 files. Redirections leave the rest to the utilities.
+const REDIRECTED_FILES: usize = 40;
 
 /// The process's one connection to the files checkpoint. It is opened at the first call, and again
 /// after the checkpoint restarts.
@@ -39,6 +41,11 @@ impl Files {
     /// Returns the text of the latest denial, which Python puts in its `PermissionError`.
     pub fn take_denial(&self) -> String {
         std::mem::take(&mut lock(&self.last_denial))
+    }
+
+    /// Leaves a connection that holds many files to those, so that the next call opens another.
+    pub fn make_room(&self) {
+        lock(&self.connection).take_if(|it| Arc::strong_count(it) > REDIRECTED_FILES);
     }
 
     fn connection(&self) -> io::Result<Arc<Connection>> {

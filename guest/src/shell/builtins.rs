@@ -3,12 +3,13 @@
 use std::sync::{Arc, Weak};
 
 use bashkit::{
-    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, ControlFlow, Error,
-    ExecResult, ExecutionPlan, Result, SubCommand, async_trait,
+    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, Error, ExecResult,
+    ExecutionPlan, Result, SubCommand, async_trait,
 };
 
-use super::bridge::{External, Naming, OwnPipe};
-use super::listing::{TYPED, Typed};
+use super::bridge::{External, Naming, exit};
+use super::descriptors::ROOT;
+use super::steps::{JOB, PID, PROCESS};
 use super::{Shell, lines};
 use crate::escape::{self, CharacterSplitter};
 use crate::job::CHUNK;
@@ -16,13 +17,9 @@ use crate::notice::unsupported;
 
 /// Starts every script, and sets its variables.
 pub const BEGIN: &str = "bulkhead-begin";
-/// Does nothing, but bashkit first buffers the stage's pipe for it.
-pub const DRAIN: &str = "bulkhead-drain";
-/// Turns a stage's pipe into a real one. See [`OwnPipe`].
-pub const OWN: &str = "bulkhead-own";
 /// Replaces `exec COMMAND`.
 pub const EXEC: &str = "bulkhead-exec";
-/// Ends the shell, and names its argument as a feature that is not supported.
+/// Ends the shell, as it cannot do what the first argument says. The second says what to write.
 pub const REFUSE: &str = "bulkhead-refuse";
 /// Replaces `export -f`.
 pub const EXPORT: &str = "bulkhead-export";
@@ -38,15 +35,12 @@ pub fn register(shell: &Arc<Shell>) {
     let weak = || Arc::downgrade(shell);
     registry.insert(BEGIN, Arc::new(SimpleBuiltin(weak(), begin)));
     registry.insert(REFUSE, Arc::new(Refuse(weak())));
-    registry.insert(DRAIN, Arc::new(SimpleBuiltin(weak(), |_, _| 0)));
-    registry.insert(OWN, Arc::new(OwnPipe(weak())));
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
     registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
     registry.insert(EXPORT, Arc::new(Export));
     registry.insert("times", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "times"))));
     registry.insert("ulimit", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "ulimit"))));
     registry.insert_command(FEED, FeedInput(weak()));
-    registry.insert(TYPED, Arc::new(Typed(weak())));
     lines::register(shell);
 }
 
@@ -74,9 +68,6 @@ fn refuse(shell: &Shell, name: &str) -> i32 {
 /// Replaces the variables that bashkit invents with their real values.
 fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     use rustix::process::{geteuid, getppid, getuid};
-    if let Some(Ok(budget)) = context.execution_budget().map(|it| it.try_with(Clone::clone)) {
-        let _ = shell.names.budget.set(budget);
-    }
     let system = rustix::system::uname();
     let processor = std::env::consts::ARCH;
     let kind = match std::env::consts::OS {
@@ -97,6 +88,9 @@ fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
             context.variables.insert(name.into(), value);
         }
     }
+    context.variables.insert(PID.into(), shell.pid.to_string());
+    context.variables.insert(JOB.into(), "0".into());
+    context.variables.insert(PROCESS.into(), ROOT.to_string());
     for name in ["HOME", "USER"].into_iter().filter(|name| !context.env.contains_key(*name)) {
         context.variables.remove(name);
     }
@@ -109,9 +103,10 @@ struct Refuse(Weak<Shell>);
 impl Builtin for Refuse {
     async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
         let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
-        let status = shell.job.failure("bash", &unsupported(&context.args.concat()));
-        let control_flow = ControlFlow::Exit(status);
-        Ok(ExecResult { control_flow, ..ExecResult::with_code(String::new(), status) })
+        if let [what, instead] = context.args {
+            shell.refuse(what, instead);
+        }
+        Ok(exit(2))
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! bashkit has no one place where a name is looked up, so there are four ways here:
 //!
-//! - Each word of a script's text is registered as a name beforehand. Only these can stream input.
+//! - Each word of a script's text is registered as a name beforehand. bashkit then makes no search of its own.
 //! - A computed name that bashkit finds no file for comes to the resolver.
 //! - When bashkit reads a file in order to run it, it is given a `#!` line that names [`FOUND`].
 //! - `bash` and `sh` are its own, so they are given a script that calls [`NAMED`].
@@ -10,27 +10,27 @@
 //! bashkit is left no utility, and cannot start a program. So a name that slipped by could at worst
 //! be read as a script, as `source` would read it.
 
+use std::borrow::Cow;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use bashkit::hooks::ToolEvent;
-use bashkit::{Builtin, BuiltinRegistry, CommandResolver, ExecutionBudget, Metadata};
+use bashkit::hooks::{HookAction, ToolEvent};
+use bashkit::{Builtin, BuiltinRegistry, CommandResolver, Metadata};
 use bulkhead_proto::lock;
 use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType;
 
 use super::bridge::{External, Naming};
 use super::builtins::NAMED;
-use super::listing::Bodies;
-use super::redirect::HELD_INPUT;
-use super::rewrite::ScriptFacts;
-use super::{Shell, scan, traps, wrapped};
+use super::redirect::descriptor;
+use super::rewrite::{self, ScriptFacts};
+use super::steps::{PROCESS, STEP};
+use super::{Shell, refusals, scan, traps};
 use crate::escape;
-use crate::files::{kind, read_whole};
+use crate::files::kind;
 use crate::job::Process;
-use crate::notice::{self, unsupported};
-use crate::view::Overlay;
+use crate::view::{Overlay, Pending};
 
 pub const FOUND: &str = "bulkhead-found";
 /// With a name after it, this path runs bashkit's own builtin, whatever has that name here.
@@ -55,17 +55,15 @@ pub struct CommandNames {
     shell: Weak<Shell>,
     process: Arc<Process>,
     pub registry: BuiltinRegistry,
-    pub budget: OnceLock<ExecutionBudget>,
-    /// What the scripts have defined. Their functions are never registered, or bashkit would keep a stage's pipe from
-    /// the function.
+    /// What the scripts have defined. Their functions are never registered.
     known: Mutex<ScriptFacts>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// If the last file examined is executable, the memory that bashkit had reserved at the time. See `CommandNames::reserved_memory`.
-    executable: Option<String>,
+    /// Whether the last file examined is executable. bashkit reads one only to run or source it.
+    is_executable: bool,
     /// A script is about to be read by `source`.
     is_sourcing: bool,
     /// The names that are out of the registry while `type` runs, which would call them builtins.
@@ -74,14 +72,8 @@ struct State {
 
 impl CommandNames {
     pub fn new(shell: Weak<Shell>, process: Arc<Process>, registry: BuiltinRegistry) -> Self {
-        let names = Self {
-            shell,
-            process,
-            registry,
-            budget: OnceLock::new(),
-            known: Mutex::default(),
-            state: Mutex::default(),
-        };
+        let names =
+            Self { shell, process, registry, known: Mutex::default(), state: Mutex::default() };
         for name in &names.process.embedded.names {
             names.register(name);
         }
@@ -105,11 +97,6 @@ impl CommandNames {
     /// Registers the names in a script that is about to run, and returns the script rewritten.
     pub fn prepare(&self, text: &str) -> String {
         scan::words(text).for_each(|word| self.register(word));
-        if text.contains(">&2")
-            && let Some(shell) = self.shell.upgrade()
-        {
-            wrapped::wrap_printers(&shell);
-        }
         let mut known = lock(&self.known);
         let rewritten = scan::rewrite_script(text, &mut known);
         for name in known.functions.iter().filter(|name| !is_builtin(name)) {
@@ -118,12 +105,25 @@ impl CommandNames {
         rewritten
     }
 
-    pub fn bodies(&self) -> Bodies {
-        lock(&self.known).bodies.clone()
+    pub fn prepare_handler(&self, text: &str, is_for_errors: bool) -> String {
+        let rewritten = self.prepare(text);
+        let rewritten = if is_for_errors { rewrite::once(&rewritten) } else { rewritten };
+        lock(&self.known).originals.handler(text, &rewritten)
+    }
+
+    /// Shows the functions and traps in a builtin's output as they were typed.
+    pub fn as_typed<'a>(&self, listed: &'a str) -> Cow<'a, str> {
+        lock(&self.known).originals.restore(listed)
     }
 
     /// Runs before each builtin, and may change its arguments.
-    pub fn before_builtin(&self, mut event: ToolEvent) -> ToolEvent {
+    pub fn before_builtin(&self, mut event: ToolEvent) -> HookAction<ToolEvent> {
+        let Some(shell) = self.shell.upgrade() else { return HookAction::Continue(event) };
+        if let Some((what, instead)) = refusals::of_builtin(&shell, &event.name, &event.args) {
+            shell.refuse(what, instead);
+            return HookAction::Cancel(String::new());
+        }
+        let process = lock(&shell.processes).latest;
         let is_sourcing = matches!(event.name.as_str(), "source" | ".");
         let fresh = State { is_sourcing, ..State::default() };
         let hidden = std::mem::replace(&mut *lock(&self.state), fresh).hidden;
@@ -132,11 +132,30 @@ impl CommandNames {
         let mut operands = event.args.iter().filter(|word| !word.starts_with('-'));
         let mut options = event.args.iter().take_while(|word| word.starts_with('-'));
         match event.name.as_str() {
-            "eval" => event.args = vec![self.prepare(&event.args.join(" "))],
+            "eval" => {
+                let words = event.args.strip_prefix(&["--".to_owned()]).unwrap_or(&event.args);
+                let text = words.join(" ");
+                let stored = lock(&self.known).originals.stored(&text);
+                event.args = vec![stored.unwrap_or_else(|| self.prepare(&text))];
+            }
             "bash" | "sh" => {
-                let call =
-                    ["-c", &format!("SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\""), &event.name];
+                let script =
+                    format!("{PROCESS}={process} SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\"");
+                let call = ["-c", &script, &event.name];
                 event.args.splice(..0, call.map(str::to_owned));
+            }
+            "source" | "." => {
+                if let Some(file) = event.args.iter_mut().find(|word| *word != "--")
+                    && let Some(number) = descriptor(file)
+                    && shell.stream(process, number).is_ok()
+                {
+                    *file = format!("{STEP}/source/{process}/{number}");
+                }
+            }
+            // To bashkit, the shell is process 1.
+            "kill" => {
+                let own = shell.pid.to_string();
+                event.args.iter_mut().filter(|word| **word == own).for_each(|it| *it = "1".into());
             }
             "printf" => {
                 let format = if event.args.first().is_some_and(|it| it == "-v") { 2 } else { 0 };
@@ -148,11 +167,7 @@ impl CommandNames {
             "echo" if options.any(|word| word.contains('e')) => {
                 event.args.iter_mut().for_each(|word| *word = scan::escape_high_bytes(word, "0"));
             }
-            "exit" => {
-                if let Some(shell) = self.shell.upgrade() {
-                    traps::exiting(&shell, &event.args);
-                }
-            }
+            "exit" => traps::exiting(&shell, &event.args),
             "type" | "hash" => self.hide(operands),
             "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
             "command" => {
@@ -164,15 +179,12 @@ impl CommandNames {
                 }
             }
             "builtin" => self.hide(operands.take(1)),
-            "exec" if operands.next().is_some() => event.args = exec_arguments(&event.args),
-            "umask" if !event.args.is_empty() => {
-                if let Some(shell) = self.shell.upgrade() {
-                    wrapped::wrap_printers(&shell);
-                }
+            "exec" => {
+                event.args = [vec![NAMED.into()], exec_arguments(&shell, &event.args)].concat()
             }
             _ => {}
         }
-        event
+        HookAction::Continue(event)
     }
 
     fn hide<'a>(&self, names: impl Iterator<Item = &'a String>) {
@@ -183,19 +195,12 @@ impl CommandNames {
             }
         }
     }
-
-    /// The memory that bashkit has reserved. A redirection reserves a file's size between its `stat` and its read, and
-    /// running the file does not. Nothing else tells the two apart, and only `Debug` shows the amount.
-    fn reserved_memory(&self) -> String {
-        let shown = format!("{:?}", self.budget.get());
-        shown.split(", ").find(|field| field.starts_with("live_bytes")).unwrap_or_default().into()
-    }
 }
 
-/// Rewrites the arguments of bashkit's `exec`, which would drop its options.
-fn exec_arguments(args: &[String]) -> Vec<String> {
+/// Returns the command that `exec` runs with these arguments.
+pub fn exec_arguments(shell: &Shell, args: &[String]) -> Vec<String> {
     let words: Vec<&str> = args.iter().map(String::as_str).collect();
-    let mut words = match &words[..] {
+    let words = match &words[..] {
         // Claude Code runs its own binary under these names, to search. The embedded utilities take
         // its place.
         ["-a", "rg", _, rest @ ..] => [&["rg"], rest].concat(),
@@ -221,12 +226,11 @@ fn exec_arguments(args: &[String]) -> Vec<String> {
         ["-c", rest @ ..] => [&["env", "-i"], rest].concat(),
         ["--", rest @ ..] => rest.to_vec(),
         [option, ..] if option.starts_with('-') => {
-            notice::say(&format!("exec: {}", unsupported(&format!("the option {option}"))));
-            return vec!["false".into()];
+            shell.refuse(&format!("the option {option} of exec"), "Leave it out.");
+            return Vec::new();
         }
         rest => rest.to_vec(),
     };
-    words.insert(0, NAMED);
     words.into_iter().map(str::to_owned).collect()
 }
 
@@ -241,30 +245,32 @@ pub struct Dispatch(pub Arc<CommandNames>);
 
 impl Overlay for Dispatch {
     fn stat(&self, path: &Path) -> Option<Metadata> {
-        lock(&self.0.state).executable = None;
+        lock(&self.0.state).is_executable = false;
         path.starts_with(BUNDLED).then(|| Metadata { mode: 0o555, ..Metadata::default() })
     }
 
     fn observed(&self, found: &Attributes) {
-        // An empty file reserves no memory, and running it does nothing.
-        if found.mode & 0o111 != 0 && found.size > 0 && kind(found) == FileType::RegularFile {
-            lock(&self.0.state).executable = Some(self.0.reserved_memory());
-        }
+        lock(&self.0.state).is_executable =
+            found.mode & 0o111 != 0 && kind(found) == FileType::RegularFile;
+    }
+
+    fn step<'a>(&self, path: &'a Path, content: &'a [u8]) -> Option<Pending<'a>> {
+        let path = path.strip_prefix(STEP).ok()?.to_str()?;
+        Some(Box::pin(self.0.shell.upgrade()?.step(path, content)))
     }
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
-        if let Some(key) = path.to_str().and_then(|path| path.strip_prefix(HELD_INPUT)) {
-            let held = self.0.shell.upgrade()?.input(key).and_then(|it| read_whole(&*it));
-            return Some(held.map(|bytes| escape::encode(&bytes).into()));
+        if self.0.shell.upgrade()?.is_utility && !path.starts_with(BUNDLED) {
+            return None;
         }
         if let Ok(name) = path.strip_prefix(BUNDLED) {
             return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
         }
         let mut state = lock(&self.0.state);
-        if state.executable.take().is_some_and(|seen| seen == self.0.reserved_memory()) {
+        if std::mem::take(&mut state.is_executable) && !state.is_sourcing {
             return Some(Ok(format!("#!/{FOUND}\n").into()));
         }
-        if !state.is_sourcing || crate::view::stream(path).is_some() {
+        if !state.is_sourcing {
             return None;
         }
         let read = self.0.shell.upgrade()?.job.files().read(&escape::path(path));

@@ -1,15 +1,10 @@
 //! Finds where each command begins and ends. Text that is no valid script is kept as it is, for
 //! bashkit to complain of.
 
-use super::scan::{MAX_NESTING, Scanner, ends_word};
+use super::conditions::{BINARY, UNARY, letter};
+use super::refusals;
+use super::scan::{MAX_NESTING, Scanner, ends_word, is_arithmetic};
 use super::syntax::{Command, Kind, Part, Redirect};
-
-/// bashkit's `[[` finds these operators true of any word or file. So they are handed to its `test`,
-/// which implements them or reports an error.
-const LEFT_TO_TEST: &[&str] = &[
-    "-G", "-L", "-N", "-O", "-R", "-S", "-b", "-c", "-g", "-h", "-k", "-o", "-p", "-r", "-u", "-w",
-    "-x",
-];
 
 /// The redirection operators, longest first so that no prefix matches early.
 const OPERATORS: &[&str] =
@@ -17,7 +12,7 @@ const OPERATORS: &[&str] =
 /// The keywords that end a compound command.
 const CLOSERS: &[&str] = &["}", "done", "esac", "fi"];
 /// The keywords that a command follows.
-const LEADERS: &[&str] = &["!", "coproc", "do", "elif", "else", "then", "time"];
+const LEADERS: &[&str] = &["!", "do", "elif", "else", "then", "time"];
 
 impl Scanner<'_> {
     /// Parses up to the end of the text, or to an unmatched `)` if it `is_bracketed`.
@@ -38,7 +33,8 @@ impl Scanner<'_> {
     /// Parses commands up to whatever could close a compound command.
     fn list(&mut self) -> Vec<Part> {
         let mut parts = Vec::new();
-        let mut is_piped = false;
+        // Where the and-or list begins, whether it goes on, and the next stage of its pipeline.
+        let (mut start, mut goes_on, mut stage) = (0, false, 0);
         loop {
             parts.push(self.text(Self::lines));
             let token = self.token();
@@ -53,16 +49,39 @@ impl Scanner<'_> {
             if let Some(separator) = separator
                 && !self.rest.starts_with("&>")
             {
-                is_piped = matches!(separator, "|" | "|&");
+                self.skip(separator);
+                goes_on = !matches!(separator, ";" | "&");
                 let last = parts.iter_mut().rfind(|part| matches!(part, Part::Command(_)));
-                if is_piped && let Some(Part::Command(last)) = last {
-                    last.feeds = separator;
-                }
-                parts.push(self.text(|it| it.copy(separator.len())));
-            } else if LEADERS.contains(&token) {
+                let written = match (separator, last) {
+                    ("|" | "|&", Some(Part::Command(last))) => {
+                        (last.feeds, stage) = (true, last.stage + 1);
+                        if separator == "|&" {
+                            let (number, target) = ("2".into(), "1".into());
+                            let both = Redirect { number, operator: ">&", target, assigns: false };
+                            last.parts.push(Part::Redirect(both));
+                        }
+                        "|"
+                    }
+                    ("&", Some(_)) => {
+                        let job = parts.split_off(start.min(parts.len()));
+                        let job = Command { kind: Kind::Job, parts: job, ..Command::default() };
+                        parts.push(Part::Command(job));
+                        ";"
+                    }
+                    _ => separator,
+                };
+                parts.push(Part::Text(written.into()));
+                continue;
+            }
+            if !goes_on {
+                start = parts.len();
+            }
+            goes_on = matches!(token, "!" | "time");
+            if LEADERS.contains(&token) {
                 parts.push(self.text(Self::leader));
             } else {
-                parts.push(Part::Command(self.command(std::mem::take(&mut is_piped))));
+                let stage = std::mem::take(&mut stage);
+                parts.push(Part::Command(Command { stage, ..self.command() }));
             }
         }
     }
@@ -71,52 +90,64 @@ impl Scanner<'_> {
         let leader = self.token();
         self.copy(leader.len());
         self.blanks();
-        let next = self.token();
-        let after = self.rest.get(next.len()..).unwrap_or_default().trim_start_matches(' ');
-        if (leader, next) == ("time", "-p") || (leader == "coproc" && after.starts_with(['{', '(']))
-        {
-            self.copy(next.len());
+        if (leader, self.token()) == ("time", "-p") {
+            self.copy(2);
         }
     }
 
-    fn command(&mut self, is_piped: bool) -> Command {
+    fn command(&mut self) -> Command {
         let mut parts = Vec::new();
         if self.nesting >= MAX_NESTING {
             parts.push(self.text(|it| it.copy(it.rest.len())));
             return Command { parts, ..Command::default() };
         }
         self.nesting += 1;
+        let start = self.rest;
+        let outer = self.refusal.take();
+        if self.token() == "coproc" {
+            // It is refused, but must first be parsed.
+            self.skip("coproc");
+            self.blanks();
+            let name = self.token();
+            if self.rest.get(name.len()..).is_some_and(|it| it.trim_start().starts_with(['{', '(']))
+            {
+                self.skip(name);
+                self.blanks();
+            }
+        }
         let kind = match self.compound(&mut parts) {
             Some(kind) => {
-                while self.redirect(&mut parts, false) {}
+                while self.redirect(&mut parts) {}
                 kind
             }
-            None => self.simple(&mut parts, is_piped),
+            None => self.simple(&mut parts),
         };
         self.nesting -= 1;
-        Command { kind, parts, is_piped, feeds: "" }
+        let typed = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+        let refusal = std::mem::replace(&mut self.refusal, outer);
+        let refusal = refusal.or(refusals::of_command(&kind, typed));
+        Command { refusal, kind, parts, ..Command::default() }
     }
 
     /// Parses a compound command or a function's definition, if one is next.
     fn compound(&mut self, parts: &mut Vec<Part>) -> Option<Kind> {
         let opener = if self.rest.starts_with('(') { "(" } else { self.token() };
         let (kind, closer) = match opener {
-            "(" if self.rest.starts_with("((") => {
+            "(" if self.rest.strip_prefix("((").is_some_and(is_arithmetic) => {
                 parts.push(self.text(Self::brackets));
-                return Some(Kind::Other);
+                return Some(Kind::Compound);
             }
             "[[" => {
                 parts.push(self.text(Self::test));
-                return Some(Kind::Other);
+                return Some(Kind::Compound);
             }
             "(" => (Kind::Subshell, ")"),
-            "{" => (Kind::Group, "}"),
-            "if" => (Kind::Group, "fi"),
-            "case" => (Kind::Group, "esac"),
-            "for" | "select" | "until" | "while" => (Kind::Loop, "done"),
+            "{" => (Kind::Compound, "}"),
+            "if" => (Kind::Compound, "fi"),
+            "case" => (Kind::Compound, "esac"),
+            "for" | "select" | "until" | "while" => (Kind::Compound, "done"),
             _ => return self.definition(parts),
         };
-        self.known.needs_replay |= opener == "select";
         parts.push(self.text(|it| it.copy(opener.len())));
         match opener {
             "case" => self.branches(parts),
@@ -127,13 +158,14 @@ impl Scanner<'_> {
             _ => parts.extend(self.list()),
         }
         if self.token() != closer && !(closer == ")" && self.rest.starts_with(')')) {
-            return Some(Kind::Other);
+            return Some(Kind::Unfinished);
         }
         parts.push(self.text(|it| it.copy(closer.len())));
         Some(kind)
     }
 
     fn definition(&mut self, parts: &mut Vec<Part>) -> Option<Kind> {
+        let start = self.rest;
         let has_keyword = self.token() == "function";
         if has_keyword {
             parts.push(self.text(|it| {
@@ -153,16 +185,14 @@ impl Scanner<'_> {
             it.copy(after.map_or(name.len(), |after| it.rest.len() - after.len()));
             it.lines();
         }));
-        let start = self.rest;
-        parts.push(Part::Command(self.command(false)));
-        let body = start.get(..start.len() - self.rest.len()).map(str::to_owned);
-        // If a function has two different definitions, the text does not tell which is in force.
-        let known = self.known.bodies.entry(name.to_owned()).or_insert(body.clone());
-        known.take_if(|known| Some(&*known) != body.as_ref());
-        Some(Kind::Definition)
+        parts.push(Part::Command(self.command()));
+        // A here-document of its last line lies beyond its end.
+        let beyond = if self.awaits_document() { 0 } else { self.rest.len() };
+        let typed = start.get(..start.len() - beyond).unwrap_or_default();
+        Some(Kind::Definition(self.known.originals.add(typed)))
     }
 
-    /// Copies a `[[ … ]]`, and rewrites the operators in `LEFT_TO_TEST`.
+    /// Copies a `[[ … ]]`. Its tests of files and options are handed to [our `test`](super::conditions).
     fn test(&mut self) {
         let mut begins_a_test = true;
         while !self.rest.is_empty() && self.token() != "]]" {
@@ -170,32 +200,48 @@ impl Scanner<'_> {
             } else if self.rest.starts_with(ends_word) {
                 begins_a_test |= self.rest.starts_with("&&") || self.rest.starts_with("||");
                 self.next();
-            } else if begins_a_test && LEFT_TO_TEST.contains(&self.token()) {
+            } else if begins_a_test && !matches!(self.token(), "[[" | "!") {
                 begins_a_test = false;
-                self.unary_test();
+                self.single_test();
+            } else if self.take("=~") {
+                self.blanks();
+                let start = self.rest;
+                self.word();
+                let typed = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+                self.refusal = self.refusal.or(refusals::of_regex(typed));
             } else {
-                begins_a_test &= matches!(self.token(), "[[" | "!");
-                self.word(false);
+                self.word();
             }
         }
         self.take("]]");
     }
 
-    fn unary_test(&mut self) {
-        let operator = self.captured(|it| it.copy(2));
+    fn single_test(&mut self) {
+        let first = self.captured(Self::word);
         let gap = self.captured(Self::blanks);
-        let is_unary = !matches!(self.token(), "" | "]]" | "=" | "==" | "!=" | "=~");
-        let operand = self.captured(|it| {
-            if is_unary {
-                it.word(false)
-            }
-        });
-        self.put(&if is_unary {
-            // An assignment expands its word as `[[` does.
-            format!(r#"-n{gap}"$(__bulkhead={operand}; builtin test {operator} "$__bulkhead" && builtin echo y)""#)
+        let next = self.token();
+        let is_operand = self.begins_word() && !matches!(next, "]]" | "=" | "==" | "!=" | "=~");
+        // An assignment expands its word as `[[` does.
+        let (assigned, test) = if BINARY.contains(&next) {
+            self.skip(next);
+            self.blanks();
+            let second = self.captured(Self::word);
+            (format!("_0={first} _1={second}"), format!("\"$_0\" {next} \"$_1\""))
+        } else if matches!(first.as_str(), "-n" | "-z") && is_operand {
+            // bashkit would take a value such as `&&` for an operator, unless it is compared.
+            let (word, operator) =
+                (self.captured(Self::word), if first == "-n" { "!=" } else { "==" });
+            return self.put(&format!("{word} {operator} ''"));
+        } else if let ("-o", Some(letter)) = (first.as_str(), letter(next)) {
+            // A substitution would not see `errexit`.
+            self.skip(next);
+            return self.put(&format!("$- == *{letter}*"));
+        } else if UNARY.contains(&first.as_str()) && is_operand {
+            (format!("_0={}", self.captured(Self::word)), format!("{first} \"$_0\""))
         } else {
-            operator + gap.as_str()
-        });
+            return self.put(&(first + &gap));
+        };
+        self.put(&super::rewrite::condition(&assigned, &test));
     }
 
     fn loop_head(&mut self) {
@@ -203,11 +249,11 @@ impl Scanner<'_> {
         if self.rest.starts_with('(') {
             return self.brackets();
         }
-        self.word(false);
+        self.word();
         self.lines();
         if self.token() == "in" {
             while self.begins_word() {
-                self.word(false);
+                self.word();
                 self.blanks();
             }
         }
@@ -217,7 +263,7 @@ impl Scanner<'_> {
     fn branches(&mut self, parts: &mut Vec<Part>) {
         parts.push(self.text(|it| {
             it.blanks();
-            it.word(false);
+            it.word();
             it.lines();
             it.take("in");
             it.lines();
@@ -227,7 +273,7 @@ impl Scanner<'_> {
                 it.take("(");
                 it.blanks();
                 while it.begins_word() || it.take("|") {
-                    it.word(false);
+                    it.word();
                     it.blanks();
                 }
                 it.take(")");
@@ -244,11 +290,11 @@ impl Scanner<'_> {
         }
     }
 
-    /// Parses a simple command, and records what it shows about the script.
-    fn simple(&mut self, parts: &mut Vec<Part>, is_piped: bool) -> Kind {
+    /// Parses a simple command.
+    fn simple(&mut self, parts: &mut Vec<Part>) -> Kind {
         let mut words = Vec::<String>::new();
         loop {
-            if self.redirect(parts, is_piped) {
+            if self.redirect(parts) {
                 continue;
             }
             let before = self.rest;
@@ -257,28 +303,18 @@ impl Scanner<'_> {
                 self.rest = before;
                 break;
             }
-            let word = self.captured(|it| it.word(is_piped));
+            let word = self.captured(|it| it.word());
             if !words.is_empty() || !is_assignment(&word) {
                 words.push(word.clone());
             }
             parts.extend([gap, Part::Text(word)]);
         }
-        let is_input = |word: &str| matches!(word, "/dev/stdin" | "/dev/fd/0");
-        let copies_input = parts.iter().any(|part| {
-            matches!(part, Part::Redirect(it) if it.reads() && (it.target == "0" || is_input(&it.target)))
-        });
-        self.known.needs_replay |= match &words[..] {
-            [name, file, ..] if name == "." || name == "source" => is_input(file),
-            [name] => name == "exec" && copies_input,
-            words => words.is_empty() && copies_input,
-        };
-        let moves_output = |part: &Part| matches!(part, Part::Redirect(it) if !it.reads() && matches!(it.number.as_str(), "" | "1"));
-        self.known.moves_output |= words == ["exec"] && parts.iter().any(moves_output);
+        self.known.sets_traps |= self.nesting > 1 && words.first().is_some_and(|it| it == "trap");
         Kind::Simple(words)
     }
 
     /// Takes a redirection, with the blanks before it, if one is next.
-    fn redirect(&mut self, parts: &mut Vec<Part>, is_piped: bool) -> bool {
+    fn redirect(&mut self, parts: &mut Vec<Part>) -> bool {
         let before = self.rest;
         let lead = self.text(Self::blanks);
         let token = self.token();
@@ -295,12 +331,19 @@ impl Scanner<'_> {
         };
         self.rest = after.get(operator.len()..).unwrap_or_default();
         let gap = self.captured(Self::blanks);
-        let target = self.captured(|it| it.word(is_piped));
-        let redirect = Redirect { number: token.to_owned(), operator, gap, target };
-        if redirect.is_here_document() {
-            self.expect_document(&redirect.target, redirect.operator == "<<-");
+        if !self.begins_word() {
+            parts.extend([lead, Part::Text(format!("{token}{operator}{gap};"))]);
+            return true;
         }
-        parts.extend([lead, Part::Redirect(redirect)]);
+        let (start, assignments) = (self.rest, self.assignments);
+        let mut target = self.captured(Self::word);
+        if matches!(*operator, "<<" | "<<-") {
+            let typed = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+            target = self.expect_document(typed, *operator == "<<-");
+        }
+        let assigns = self.assignments > assignments;
+        let redirect = Redirect { number: token.to_owned(), operator, target, assigns };
+        parts.extend([lead, Part::Text(gap), Part::Redirect(redirect)]);
         true
     }
 }

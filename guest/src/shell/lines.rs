@@ -85,7 +85,7 @@ fn read_command(job: &Job, prompts: bool) -> io::Result<(String, bool)> {
         if prompts {
             write_all(&job.stderr, if text.is_empty() { b"$ " } else { b"> " })?;
         }
-        let line = ReadExtent { is_raw: true, ..ReadExtent::default() }.take(job)?;
+        let line = ReadExtent { is_raw: true, ..ReadExtent::default() }.take(job.input())?;
         text.push_str(&escape::encode(&line));
         if line.is_empty() {
             return Ok((text, false));

@@ -3,31 +3,39 @@
 mod arguments;
 mod bridge;
 mod builtins;
+mod conditions;
+mod descriptors;
 mod dispatch;
+mod external;
 mod grammar;
 mod lines;
 mod listing;
 mod redirect;
+mod refusals;
 mod rewrite;
 mod scan;
+mod steps;
+mod stream;
 mod syntax;
 mod traps;
 mod wrapped;
 
 use std::fs::File;
 use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use bashkit::hooks::HookAction;
 use bashkit::{
     Bash, BashBuilder, BuiltinRegistry, ExecOptions, ExecutionLimits, MemoryLimits, SessionLimits,
 };
+use bulkhead_proto::lock;
+use rustix::process::Signal;
 use tokio::sync::watch;
 
 use self::arguments::{Invocation, Source};
-use self::bridge::OwnedPipes;
 use self::builtins::{BEGIN, FEED, FUNCTION_VARIABLE};
+use self::descriptors::{Processes, ROOT};
 use self::dispatch::{BUNDLED, CommandNames, Dispatch};
 use crate::escape::{self, CharacterSplitter};
 use crate::files::substitution;
@@ -90,21 +98,16 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
     let level = job.variable("SHLVL").and_then(|level| level.parse::<u16>().ok()).unwrap_or(0);
     job.env.insert("SHLVL".into(), level.saturating_add(1).to_string());
     let (shell, bash) = Shell::new(&job, Contents::Escaped, None);
-    let text = shell.names.prepare(&text);
+    // The additions go on the first line, so that line numbers stay the script's.
+    let text = shell.names.prepare(&format!("{settings}{text}"));
     let is_function = |name: &&String| {
         name.starts_with(FUNCTION_VARIABLE)
             && name.bytes().all(|it| it == b'_' || it.is_ascii_alphanumeric())
     };
     let functions: String =
         job.env.keys().filter(is_function).map(|name| format!("eval \"${name}\"; ")).collect();
-    // The additions go on the first line, so that line numbers stay the script's.
-    let text = format!("{}{functions}{settings}{text}", prologue());
+    let text = format!("{BEGIN}; {}; {functions}{text}", traps::INSTALL);
     shell.execute(bash, &text, ExecOptions::new().arg0(name).positional(args))
-}
-
-/// Returns the commands that run before every script.
-fn prologue() -> String {
-    format!("{BEGIN}; {}; ", traps::INSTALL)
 }
 
 fn read_script(job: &Job, file: &str) -> io::Result<String> {
@@ -199,20 +202,10 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     Ok(result)
 }
 
-/// Removes this interpreter's additions from error output: `set -x` would show a [`wrapped`] builtin twice, and a
-/// syntax error would quote the prologue.
-fn without_own_traces(mut chunk: Vec<u8>) -> Vec<u8> {
-    if let Ok(text) = std::str::from_utf8(&chunk)
-        && text.contains(BEGIN)
-    {
-        chunk = text.replace(&prologue(), "").into();
-    }
-    let is_own = |line: &&[u8]| {
-        let command = line.iter().position(|byte| *byte != b'+').and_then(|at| line.get(at + 1..));
-        line.starts_with(b"+") && command.is_some_and(|it| it.starts_with(BUNDLED.as_bytes()))
-    };
-    let lines = chunk.split_inclusive(|byte| *byte == b'\n');
-    lines.filter(|line| !is_own(line)).collect::<Vec<_>>().concat()
+/// Returns a new shell's `$$`. Nested shells share a process, so theirs lie above every real one.
+fn fresh_pid() -> u64 {
+    static SHELLS: AtomicU64 = AtomicU64::new(0);
+    u64::from(std::process::id()) + (SHELLS.fetch_add(1, Ordering::Relaxed) << 22)
 }
 
 /// The state that one bashkit interpreter shares with the builtins added here.
@@ -223,9 +216,14 @@ struct Shell {
     is_utility: bool,
     view: Arc<View>,
     names: Arc<CommandNames>,
-    pipes: Mutex<OwnedPipes>,
+    processes: Mutex<Processes>,
+    pid: u64,
+    /// Whether it has been stopped at something that it cannot do.
+    has_refused: AtomicBool,
     /// The script's status, once its `EXIT` trap has begun.
     ending: Mutex<Option<i32>>,
+    /// The status that a step has ended the script with, which bashkit does not know.
+    forced: Mutex<Option<i32>>,
     /// The script's status, once only background jobs are left.
     ended: watch::Sender<Option<i32>>,
 }
@@ -248,39 +246,76 @@ impl Shell {
                 .builtin(dispatch::FOUND, builtins::found(shell))
                 .builtin_registry(registry.clone())
                 .command_resolver(names.clone())
-                .before_tool(Box::new(move |event| {
-                    HookAction::Continue(hooked.before_builtin(event))
-                }));
+                .before_tool(Box::new(move |event| hooked.before_builtin(event)));
             let terminals = [&job.stdin, &job.stdout, &job.stderr].map(rustix::termios::isatty);
             let bash = (0..).zip(terminals).fold(bash, |bash, (number, is)| bash.tty(number, is));
             let bash = built.insert(bash.build());
             let job = Job { stop: job.stop.child_with(bash.cancellation_token()), ..job.clone() };
-            let pipes = Mutex::default();
-            let ended = watch::Sender::new(None);
-            Self { job, contents, is_utility, view, names, pipes, ending: Mutex::default(), ended }
+            Self {
+                processes: Processes::new(&job).into(),
+                pid: if is_utility { 0 } else { fresh_pid() },
+                has_refused: AtomicBool::new(false),
+                ending: Mutex::default(),
+                forced: Mutex::default(),
+                ended: watch::Sender::new(None),
+                job,
+                contents,
+                is_utility,
+                view,
+                names,
+            }
         });
         builtins::register(&shell);
-        redirect::register(&shell);
-        traps::register(&shell);
-        wrapped::register(&shell);
+        if !is_utility {
+            conditions::register(&shell);
+            redirect::register(&shell);
+            traps::register(&shell);
+            wrapped::register(&shell);
+        }
         (shell, built.unwrap_or_default())
     }
 
-    fn execute(&self, mut bash: Bash, text: &str, options: ExecOptions) -> io::Result<i32> {
+    /// Stops the whole script before it goes wrong, and says what to write `instead`.
+    fn refuse(&self, what: &str, instead: &str) {
+        notice::say(&format!("bash: {}. {instead}", unsupported(what)));
+        self.has_refused.store(true, Ordering::Relaxed);
+        self.job.stop.send(Signal::TERM.as_raw());
+    }
+
+    fn execute(
+        self: &Arc<Self>,
+        mut bash: Bash,
+        text: &str,
+        options: ExecOptions,
+    ) -> io::Result<i32> {
         let mut stdout = self.sink(&self.job.stdout);
         let mut stderr = self.sink(&self.job.stderr);
         let mut is_truncated = false;
+        // A script's output comes here only if no step has taken it.
+        let pass_on = |number, chunk: Vec<u8>, written: Option<io::Result<()>>| {
+            let shell = self.clone();
+            async move {
+                match written {
+                    Some(written) => Ok(written?),
+                    None => shell.print(ROOT, number, &chunk).await.or(Ok(())),
+                }
+            }
+        };
         let result = block_on(async {
             let script = bash
                 .execute(text)
                 .options(options)
-                .stdout_fn(|chunk| std::future::ready(stdout(&chunk).map_err(Into::into)))
+                .stdout_fn(|chunk| {
+                    let written = self.is_utility.then(|| stdout(&chunk));
+                    pass_on(1, chunk, written)
+                })
                 // A script goes on though no one reads its errors.
                 .stderr_fn(|chunk| {
                     let text = String::from_utf8_lossy(&chunk);
                     is_truncated |=
                         self.is_utility && LIMIT_MESSAGES.iter().any(|words| text.contains(words));
-                    std::future::ready(stderr(&without_own_traces(chunk)).or(Ok(())))
+                    let written = self.is_utility.then(|| stderr(&chunk).or(Ok(())));
+                    pass_on(2, chunk, written)
                 });
             tokio::select! {
                 result = script.into_future() => result.map(|ended| ended.exit_code),
@@ -291,14 +326,16 @@ impl Shell {
         let _ = stdout(&[]);
         let _ = stderr(&[]);
         let signal = self.job.stop.signal();
-        self.job.stop.send(rustix::process::Signal::TERM.as_raw());
+        self.job.stop.send(Signal::TERM.as_raw());
+        let forced = lock(&self.forced).or(self.with(ROOT, |it| it.state.doom).unwrap_or(None));
         Ok(match (result, signal) {
+            _ if self.has_refused.load(Ordering::Relaxed) => 2,
             (_, Some(signal)) => 128 + signal,
             (Ok(_), _) if is_truncated => {
                 notice::say("a utility's output was cut short by a limit of the portable engine");
                 FAILED
             }
-            (Ok(status), _) => status & 0xFF,
+            (Ok(status), _) => forced.unwrap_or(status) & 0xFF,
             (Err(bashkit::Error::Io(error)), _) if error.kind() == io::ErrorKind::BrokenPipe => {
                 BROKEN_PIPE
             }
@@ -307,7 +344,8 @@ impl Shell {
                 FAILED
             }
             (Err(error), _) => {
-                self.job.print_error(&format!("bash: {error}"));
+                let message = listing::without_own_lines(&format!("bash: {error}"));
+                self.job.print_error(message.trim_end());
                 2
             }
         })

@@ -1,125 +1,238 @@
-//! The builtins with which [`super::rewrite`] opens a compound command's files before its body.
+//! The builtins that make a rewritten script's redirections and end its substitutions.
 //!
-//! Each such command is a site, whose state is in variables that begin with the site's name. They
-//! are local to a function, so that it may recurse.
+//! Each runs in a command substitution, so that it leaves the script's state alone. Its first
+//! argument is `$?`, which it returns.
 
-use std::io::{self, Seek, Write};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::io;
+use std::sync::{Arc, Weak};
 
-use bashkit::BuiltinContext;
-use bulkhead_proto::lock;
+use bashkit::{Builtin, BuiltinContext, Error, ExecResult, Result, async_trait};
+use bulkhead_proto::v1::file_call::Purpose;
+use rustix::fs::FileType;
+use rustix::io::Errno;
 
 use super::Shell;
-use super::bridge::PIPE_VARIABLE;
-use super::builtins::SimpleBuiltin;
-use crate::escape;
-use crate::view::OPENED;
+use super::descriptors::Process;
+use super::steps::process_of;
+use super::stream::Stream;
+use crate::files::{kind, read_whole, substitution};
+use crate::job::Job;
+use crate::{escape, notice, view};
 
-/// Each of these names the builtin that the function of the same name implements.
-pub const ENTER: &str = "bulkhead-enter";
-pub const HOLD: &str = "bulkhead-hold";
-pub const LEAVE: &str = "bulkhead-leave";
-pub const PIN: &str = "bulkhead-pin";
-pub const STATUS: &str = "bulkhead-status";
-/// With a key after it, this path reads as the input that is held under the key.
-pub const HELD_INPUT: &str = "/dev/bulkhead/input/";
-/// To bashkit, a redirection from here changes nothing.
-const UNCHANGED: &str = "/dev/stdin";
-
-/// Makes a new site name. Starting from the time keeps it apart from the sites in a function that another shell has
-/// printed.
-pub fn fresh_site() -> String {
-    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        AtomicU64::new(u64::from(now.subsec_nanos()) << 8)
-    });
-    format!("__bulkhead_{:x}", NEXT.fetch_add(1, Ordering::Relaxed))
-}
+/// Makes one redirection. It takes the site, the redirection's index, `1` if it is to last, and then
+/// the descriptor, the operator and the target, unless the command has none.
+pub const OPEN: &str = "bulkhead-open";
+/// Prints what the substitution at a site has captured.
+pub const EMIT: &str = "bulkhead-emit";
+/// Prints the path of a process substitution. For `<(…)` it takes the site.
+pub const PATH: &str = "bulkhead-path";
+/// Prints the descriptor that `{name}>file` has got.
+pub const NAMED_DESCRIPTOR: &str = "bulkhead-descriptor";
+/// Prints `1`. It also takes bashkit's own pipe from a stage, whose commands would wait for its end.
+pub const PROBE: &str = "bulkhead-probe";
+/// Prints `1` if the last test of a `[[` has held.
+pub const VERDICT: &str = "bulkhead-verdict";
+/// Prints its second argument.
+pub const SAY: &str = "bulkhead-say";
+/// Copies standard input, for `$(<file)`.
+pub const COPY: &str = "bulkhead-copy";
 
 pub fn register(shell: &Arc<Shell>) {
-    let add = |name, run| {
-        shell.names.registry.insert(name, Arc::new(SimpleBuiltin(Arc::downgrade(shell), run)));
-    };
-    add(ENTER, enter);
-    add(HOLD, hold);
-    add(LEAVE, leave);
-    add(PIN, pin);
-    add(STATUS, |_, context| status(context.args.first()));
+    for name in [OPEN, EMIT, PATH, NAMED_DESCRIPTOR, PROBE, SAY, VERDICT, COPY] {
+        shell.names.registry.insert(name, Arc::new(Helper(Arc::downgrade(shell), name)));
+    }
 }
 
-fn status(word: Option<&String>) -> i32 {
-    word.and_then(|status| status.parse().ok()).unwrap_or(0)
+/// Returns the descriptor that a path such as `/dev/stdin` or `/dev/fd/3` names.
+pub fn descriptor(path: &str) -> Option<i32> {
+    view::stream(path.as_ref()).map(i32::from).or(substitution(path.as_ref()))
 }
 
-/// Saves the input that is in force before the site, for `leave`.
-fn enter(_: &Shell, context: BuiltinContext<'_>) -> i32 {
-    let site = context.args.concat();
-    let was = context.variables.get(PIPE_VARIABLE).cloned().unwrap_or_default();
-    context.variables.insert(format!("{site}_was"), was);
-    // An input that bashkit is replaying can be hidden only by another of its own.
-    let input = if context.stdin.is_some() { HELD_INPUT } else { UNCHANGED };
-    context.variables.insert(format!("{site}_in"), input.into());
-    0
+struct Helper(Weak<Shell>, &'static str);
+
+#[async_trait]
+impl Builtin for Helper {
+    fn streams_io(&self) -> bool {
+        self.1 == PROBE
+    }
+
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        let id = process_of(&context);
+        let mut status = context.args.first().and_then(|it| it.parse().ok()).unwrap_or(0);
+        let site = context.args.get(1).and_then(|it| it.parse().ok());
+        let printed = async {
+            Ok(match (self.1, site) {
+                (OPEN, Some(site)) => {
+                    open(&shell, id, site, &context).await.map(|()| Vec::new())?
+                }
+                (EMIT | PATH, Some(site)) => {
+                    let (captured, doom) = shell.with(id, |process| process.leave(site))?;
+                    status = doom.unwrap_or(status);
+                    let Some(captured) = captured else {
+                        // The error of an earlier word has ended the substitution before its start.
+                        shell.condemn(id, 1);
+                        return Ok(Vec::new());
+                    };
+                    let bytes = captured.await.unwrap_or_default();
+                    if self.1 == EMIT {
+                        return Ok(bytes);
+                    }
+                    let stream = Stream::of(&bytes)?;
+                    shell.with(id, |process| process.add_substitution(stream))??;
+                    last_substitution(&shell, id)?
+                }
+                (PATH, None) => last_substitution(&shell, id)?,
+                (NAMED_DESCRIPTOR, _) => shell.with(id, |it| it.named)?.to_string().into(),
+                (VERDICT, _) => {
+                    let verdict = shell.with(id, |process| process.verdict.take())?;
+                    // The test was not reached, as its operand could not be expanded.
+                    if verdict.is_none() {
+                        shell.condemn(id, 1);
+                    }
+                    vec![b'0' + u8::from(verdict == Some(true))]
+                }
+                (SAY, _) => context.args.get(1).map(escape::decode).unwrap_or_default(),
+                (COPY, _) => {
+                    let job = Job { stdin: shell.stream(id, 0)?.reader()?, ..shell.job.clone() };
+                    tokio::task::spawn_blocking(move || read_whole(job.input())).await??
+                }
+                _ => b"1".to_vec(),
+            })
+        };
+        let printed: io::Result<Vec<u8>> = shell.watched(id, printed).await;
+        Ok(match printed {
+            Ok(bytes) => ExecResult::with_code(escape::encode(&bytes), status),
+            Err(error) => {
+                shell.complain(id, &format!("bash: {}\n", notice::reason(&error))).await;
+                ExecResult::with_code(String::new(), 1)
+            }
+        })
+    }
 }
 
-/// Makes its input the one that commands inherit. The copy is a file, so that `head` can seek back
-/// over what it has not used.
-fn hold(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
-    // The target has turned out to be standard input itself.
-    let Some(data) = context.stdin else { return 0 };
-    let bytes = escape::decode(data.as_bytes());
-    let copy = || -> io::Result<_> {
-        let mut file = tempfile::tempfile()?;
-        file.write_all(&bytes)?;
-        file.rewind().map(|()| Arc::new(file))
-    };
-    let key = lock(&shell.pipes).fresh_key();
-    if !bytes.is_empty() {
-        match copy() {
-            Ok(file) => lock(&shell.pipes).insert(&key, file, None),
-            Err(error) => return shell.job.failure("bash", &error),
+fn last_substitution(shell: &Shell, id: i64) -> io::Result<Vec<u8>> {
+    let number = shell.with(id, |process| process.state.substitutions.last().copied())?;
+    Ok(format!("/dev/fd/{}", number.ok_or(Errno::BADF)?).into())
+}
+
+async fn open(
+    shell: &Arc<Shell>,
+    id: i64,
+    site: u64,
+    context: &BuiltinContext<'_>,
+) -> io::Result<()> {
+    let [_, _, index, lasts, rest @ ..] = context.args else { return Ok(()) };
+    let may_go_on = shell.with(id, |process| {
+        if index == "0" {
+            process.enter(site, false);
+        }
+        process.adopt_substitutions();
+        process.state.doom.is_none() && process.frames.last().is_some_and(|it| !it.has_failed)
+    })?;
+    let mut has_failed = !may_go_on;
+    if let ([number, operator, words @ ..], true) = (rest, may_go_on) {
+        let redirection = Redirection { shell, id, context, is_lasting: lasts == "1" };
+        if let Err(error) = redirection.make(number, operator, words).await {
+            let (target, reason) = (words.join(" "), notice::reason(&error));
+            shell.complain(id, &format!("bash: {target}: {reason}\n")).await;
+            has_failed = true;
         }
     }
-    let input = context.variables.get_mut(&format!("{}_in", context.args.concat()));
-    if let Some(path) = input
-        && *path == HELD_INPUT
-    {
-        path.push_str(&key);
-    }
-    context.variables.insert(PIPE_VARIABLE.into(), key);
-    0
+    shell.with(id, |process| {
+        if let Some(frame) = process.frames.last_mut() {
+            frame.reached += 1;
+            frame.has_failed = has_failed;
+        }
+    })
 }
 
-/// Restores the input that `enter` saved, and returns the status in its second argument.
-fn leave(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
-    let site = context.args.first().map_or("", String::as_str);
-    let was = context.variables.get(&format!("{site}_was")).filter(|key| !key.is_empty()).cloned();
-    let held = match was.clone() {
-        Some(key) => context.variables.insert(PIPE_VARIABLE.into(), key),
-        None => context.variables.remove(PIPE_VARIABLE),
-    };
-    if let Some(key) = held.filter(|key| Some(key) != was.as_ref()) {
-        lock(&shell.pipes).retire(&key);
-    }
-    status(context.args.get(1))
+struct Redirection<'a> {
+    shell: &'a Arc<Shell>,
+    id: i64,
+    context: &'a BuiltinContext<'a>,
+    is_lasting: bool,
 }
 
-/// Stores a redirection's target as an absolute path, so that `cd` does not move it. One variable
-/// has the path to open, and another the path to write to afterwards.
-fn pin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
-    let [variable, target] = context.args else {
-        shell.job.print_error("bash: ambiguous redirect");
-        return 1;
-    };
-    shell.umask(&context);
-    let file = context.cwd.join(target).to_string_lossy().into_owned();
-    let is_device =
-        ["/dev/null", "/dev/std", "/dev/fd/", OPENED].iter().any(|it| file.starts_with(it));
-    let opened = bashkit::normalize_path(file.as_ref());
-    let opened = if is_device { file.clone() } else { format!("{OPENED}{}", opened.display()) };
-    context.variables.insert(variable.clone(), opened);
-    context.variables.insert(format!("{variable}_file"), file);
-    0
+impl Redirection<'_> {
+    /// `number` is a descriptor, `new` for one that is free, or `both` for the two outputs.
+    async fn make(&self, number: &str, operator: &str, words: &[String]) -> io::Result<()> {
+        let ambiguous = || io::Error::other("ambiguous redirect");
+        let mut number = number;
+        let stream = match (operator, words) {
+            ("<<" | "<<<", _) => {
+                let text = self.context.stdin.map_or(&[][..], |text| text.as_bytes());
+                // A here-document comes as a here-string, which has gained a line break.
+                let text = text.strip_suffix(b"\n").filter(|_| operator == "<<").unwrap_or(text);
+                Some(Stream::of(&escape::decode(text))?)
+            }
+            ("<&" | ">&", [word]) if word == "-" => None,
+            ("<&" | ">&", [word]) => match word.strip_suffix('-').unwrap_or(word).parse() {
+                Ok(from) => {
+                    let stream = self.shell.stream(self.id, from)?;
+                    if word.ends_with('-') {
+                        self.shell.with(self.id, |process| process.set(from, None))?;
+                    }
+                    Some(stream)
+                }
+                Err(_) if (number, operator) == ("1", ">&") && !word.is_empty() => {
+                    number = "both";
+                    Some(self.file(">", word).await?)
+                }
+                Err(_) => return Err(ambiguous()),
+            },
+            (_, [word]) => Some(self.file(operator, word).await?),
+            _ => return Err(ambiguous()),
+        };
+        let numbers = match (number, &stream) {
+            ("new", Some(it)) => return self.shell.with(self.id, |to| to.add_named(it.clone()))?,
+            ("both", _) => vec![1, 2],
+            _ => vec![Process::check_number(number.parse().map_err(|_| ambiguous())?)?],
+        };
+        self.shell.with(self.id, |process| {
+            for number in numbers {
+                if self.is_lasting {
+                    process.set(number, stream.clone());
+                } else {
+                    process.redirect(number, stream.clone());
+                }
+            }
+        })
+    }
+
+    async fn file(&self, operator: &str, word: &str) -> io::Result<Arc<Stream>> {
+        let job = &self.shell.job;
+        match descriptor(word).map(|number| (number, self.shell.stream(self.id, number))) {
+            Some((number, Err(_))) if job.substitutions.contains_key(&number) => {}
+            Some((_, stream)) => return stream.map_err(|_| Errno::NOENT.into()),
+            None if word == "/dev/null" => return Stream::null(),
+            None if word.is_empty() => return Err(Errno::NOENT.into()),
+            None if word.starts_with("/dev/tcp/") || word.starts_with("/dev/udp/") => {
+                self.shell.refuse("a redirection to /dev/tcp or /dev/udp", "Use curl.");
+                return Err(Errno::NOENT.into());
+            }
+            None => {}
+        }
+        let path = escape::path(self.context.cwd.join(word));
+        let purpose = match operator {
+            "<" => Purpose::Read,
+            ">>" => Purpose::Append,
+            _ => Purpose::Replace,
+        };
+        if word.ends_with('/') {
+            if purpose != Purpose::Read {
+                return Err(Errno::ISDIR.into());
+            }
+            job.files().stat(&path, true)?;
+        }
+        let keeps_files = self.context.variables.get("SHOPT_C").is_some_and(|it| it == "1");
+        if operator == ">"
+            && keeps_files
+            && job.files().stat(&path, true).is_ok_and(|it| kind(&it) == FileType::RegularFile)
+        {
+            return Err(io::Error::other("cannot overwrite existing file"));
+        }
+        let (shell, umask) = (self.shell.clone(), self.shell.umask(self.context));
+        tokio::task::spawn_blocking(move || Stream::open(&shell.job, path, purpose, umask)).await?
+    }
 }

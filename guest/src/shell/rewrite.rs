@@ -1,375 +1,297 @@
-//! Rewrites a script, adding the steps that make bashkit's descriptors behave as bash's do.
+//! Rewrites a script so that its descriptors are [ours](super::descriptors), and not bashkit's.
 //!
-//! - bashkit gives a stage's pipe to the first command that could stream from it, and replays a
-//!   redirected input to every command. So a compound command or a function begins by turning its
-//!   input into a real stream, which its commands then share.
-//! - It opens a compound command's files after the body has run, and holds the output till then. So
-//!   they are opened first, and each command in the body is redirected to them.
-//! - It keeps a command's two outputs apart, so a command is told when they lead to one place.
-//!
-//! It also makes smaller repairs: bashkit's `exec` would only return from a function, its `export -f` would reach no
-//! nested shell, and its `bash` would not stream. No line break is added or removed.
+//! bashkit applies a redirection after its command, by name, and replays an input to every reader.
+//! So no redirection, pipe or substitution is left to it. Each becomes [steps](super::steps) around
+//! its command, and what a builtin prints is passed to a step too. The lines keep their numbers.
 
-use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::builtins::{EXEC, EXPORT, NAMED, OWN, REFUSE};
+use super::builtins::{EXEC, EXPORT, NAMED, REFUSE};
+use super::conditions::TEST;
 use super::dispatch::is_builtin;
-use super::listing::{Bodies, TYPED, is_listing};
-use super::redirect::{ENTER, HOLD, LEAVE, PIN, STATUS, fresh_site};
+use super::listing::Originals;
+use super::redirect::{COPY, EMIT, NAMED_DESCRIPTOR, OPEN, PATH, PROBE, SAY, VERDICT};
+use super::steps::{JOB, PID, PROCESS, STEP};
 use super::syntax::{Command, Kind, Part, Redirect};
-use crate::view::JOINED;
+use super::wrapped::STATUS;
+use crate::escape::inert;
 
-/// Builtins that print only errors, or whose redirections would outlast them.
-#[rustfmt::skip]
-const SILENT: &[&str] = &[
-    "", ":", "[", "break", "continue", "exec", "exit", "false", "local", "read", "return", "shift",
-    "test", "true",
-];
+/// Builtins that print nothing but a rare error, which the enclosing step passes on.
+const SILENT: &[&str] =
+    &["", ":", "[", "break", "continue", "false", "local", "return", "shift", "test", "true"];
+
+/// Builtins that always apply their redirections.
+const PLAIN: &[&str] = &[":", "echo", "exec", "printf", "read", "true"];
 
 /// What a shell's scripts have shown so far.
 #[derive(Default)]
 pub struct ScriptFacts {
-    pub functions: BTreeSet<String>,
-    /// Something reads standard input in a way that only bashkit's own copy can serve.
-    pub needs_replay: bool,
-    /// An `exec` redirects standard output.
-    pub moves_output: bool,
-    pub bodies: Bodies,
+    pub functions: std::collections::BTreeSet<String>,
+    /// `set -x` may be in force, so each command's trace is passed on as soon as it ends.
+    pub traces: bool,
+    /// `$RANDOM` is used. bashkit would give each subshell the same numbers.
+    pub draws: bool,
+    /// A function or a compound command may set a trap.
+    pub sets_traps: bool,
+    pub originals: Originals,
 }
 
-/// Where an output leads.
-#[derive(Clone, PartialEq)]
-enum Sink {
-    Unknown,
-    /// Wherever this descriptor of the command that is being written leads.
-    Given(u8),
-    /// The file that this variable names.
-    Pinned(String),
+fn fresh_site() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// What the enclosing commands have arranged.
-#[derive(Clone)]
-struct Enclosing {
-    out: Sink,
-    err: Sink,
-    /// The sites that hold an input, each with the number of loops that began inside it.
-    inputs: Vec<(String, usize)>,
+/// A step to take before a command. `rest` follows the process in its path.
+fn before(name: &str, rest: &str) -> String {
+    format!(" 99<\"{STEP}/{name}/${{{PROCESS}}}{rest}\"")
 }
 
-impl Default for Enclosing {
-    fn default() -> Self {
-        Self { out: Sink::Given(1), err: Sink::Given(2), inputs: Vec::new() }
-    }
+/// The steps that take a command's errors and then its output.
+fn after(name: &str, rest: &str) -> String {
+    format!("{} >>\"{STEP}/{name}/${{{PROCESS}}}{rest}\"", errors())
 }
 
-impl Enclosing {
-    /// Applies a redirection. `file` is where it leads, unless it copies another descriptor.
-    fn follow(&mut self, redirect: &Redirect, file: Sink) {
-        let sink = match (redirect.operator, redirect.target.as_str()) {
-            (">&", "1") | (">" | ">>", "/dev/stdout") => self.out.clone(),
-            (">&", "2") | (">" | ">>", "/dev/stderr") => self.err.clone(),
-            _ => file,
-        };
-        match redirect.number.as_str() {
-            _ if redirect.takes_both() => {
-                self.out = sink.clone();
-                self.err = sink;
-            }
-            "" if redirect.reads() => {}
-            "" | "1" => self.out = sink,
-            "2" => self.err = sink,
-            _ => {}
-        }
-    }
+fn errors() -> String {
+    format!(" 2>>\"{STEP}/error/${{{PROCESS}}}\"")
+}
 
-    fn is_joined(&self) -> bool {
-        self.out == self.err && self.out != Sink::Unknown
-    }
+/// Substitutes the output of a builtin of ours, which `set -x` and `set -e` do not see.
+fn helper(name: &str, args: &str) -> String {
+    format!("$({})", quietly(name, args))
+}
 
-    /// Returns the redirections that send a command's outputs straight to the enclosing targets.
-    /// bashkit would obey the first of two for one output, so there is none for an output that the
-    /// command redirects itself.
-    fn direct_redirects(&self, command: &Command) -> String {
-        let mut own = Self::default();
-        command.redirects().for_each(|redirect| own.follow(redirect, Sink::Unknown));
-        let used = |sink: &Sink, number| {
-            if [&own.out, &own.err].contains(&&Sink::Given(number)) {
-                sink.clone()
-            } else {
-                Sink::Unknown
-            }
-        };
-        let out = used(&self.out, 1);
-        let err = used(&self.err, 2);
-        let to = |sink: &Sink, number| match sink {
-            Sink::Pinned(variable) => format!(" {number}>>\"${variable}\""),
-            _ => String::new(),
-        };
-        match (out == err && out != Sink::Unknown, &out) {
-            (true, Sink::Given(2)) => " >&2".into(),
-            (true, out) => to(out, "") + " 2>&1",
-            (false, out) => to(out, "") + &to(&err, "2"),
-        }
-    }
+fn quietly(name: &str, args: &str) -> String {
+    format!("{{ {name} $? {args} && :; }} 2>/dev/null")
+}
+
+/// Keeps an `ERR` trap's handler from running a second time for a [wrapped](super::wrapped) builtin.
+pub fn once(handler: &str) -> String {
+    format!("{{ {handler}\n}}{}", before("trap", ""))
+}
+
+/// Returns a test for `[[` that holds if `test` does after these assignments.
+pub fn condition(assigned: &str, test: &str) -> String {
+    let (test, verdict) = (format!("{TEST} {test} && :; {STATUS} $_2 && :"), helper(VERDICT, ""));
+    format!("\"$({{ _2=$? {assigned}; {test}; }} 2>>{STEP}/quiet/${PROCESS}){verdict}\" == 1")
+}
+
+/// A command that ends the shell, as it cannot do `what`.
+fn refusal(what: &str, instead: &str) -> String {
+    format!("{REFUSE} '{}' '{}'", inert(what), inert(instead))
 }
 
 /// Returns the rewritten text of these parts.
 pub fn write(parts: &[Part], known: &ScriptFacts) -> String {
-    Writer(known).parts(parts, &Enclosing::default(), |redirect| redirect.text())
+    Writer(known).parts(parts)
 }
 
-/// Wraps a command in a redirection that keeps it out of `set -x`.
-pub fn untraced(command: &str) -> String {
-    format!("{{ {command}; }} 2>/dev/null")
+/// Returns two scripts for a substitution that begins with `opening`. The first runs its parts, and
+/// the second prints the result.
+pub fn substitution(opening: &str, parts: &[Part], known: &ScriptFacts) -> [String; 2] {
+    let writer = Writer(known);
+    let site = fresh_site();
+    let mut commands = parts.iter().filter_map(Part::command);
+    let body = match (commands.next(), commands.next()) {
+        (Some(only), None) if opening == "$(" && only.only_reads() => {
+            format!("{{ {COPY} 0{}; }}", writer.site(only, false))
+        }
+        _ => writer.group(parts),
+    };
+    if opening == ">(" {
+        return [writer.job(&body, "feed"), quietly(PATH, "")];
+    }
+    // The probe would replace the statuses.
+    let probe = if body.contains("PIPESTATUS") { "1".into() } else { helper(PROBE, "") };
+    let capture = before("capture", &format!("/{site}/{probe}{}", writer.seed()));
+    let end = quietly(if opening == "<(" { PATH } else { EMIT }, &site.to_string());
+    [body + &capture + &after("out", ""), end]
 }
 
-/// After `exec >file`, bashkit would send a program's output there even from a substitution or a
-/// stage. So the first output is kept as descriptor 254, for [`regain_output`].
-pub fn keep_output(known: &ScriptFacts) -> String {
-    let step = format!("__bulkhead=$?; : >&254 || exec 254>&1; {STATUS} $__bulkhead && :");
-    if known.moves_output { untraced(&step) + "; " } else { String::new() }
-}
-
-/// Returns the step that begins a subshell whose output is captured or piped.
-pub fn regain_output(known: &ScriptFacts) -> String {
-    let step = format!("__bulkhead=$?; exec >&254; {STATUS} $__bulkhead && :");
-    if known.moves_output { format!(" {}; ", untraced(&step)) } else { String::new() }
-}
-
-/// Returns the step that ends a site. It keeps `$?` as it was, without triggering `set -e`.
-fn leave(site: &str) -> String {
-    untraced(&format!("{LEAVE} {site} $? && :"))
+/// Joins the scripts of a substitution into one.
+pub fn joined([run, print]: [String; 2]) -> String {
+    format!(
+        "{{ _0=$({run})$({print}) && :; }} 2>>{STEP}/error/${PROCESS}; {}",
+        quietly(SAY, "\"$_0\"")
+    )
 }
 
 struct Writer<'a>(&'a ScriptFacts);
 
 impl Writer<'_> {
-    fn parts(
-        &self,
-        parts: &[Part],
-        around: &Enclosing,
-        mut redirect: impl FnMut(&Redirect) -> String,
-    ) -> String {
+    fn parts(&self, parts: &[Part]) -> String {
         let written = parts.iter().map(|part| match part {
             Part::Text(text) => text.clone(),
-            Part::Redirect(it) => redirect(it),
-            Part::Command(command) if self.0.moves_output && !command.feeds.is_empty() => {
-                let own =
-                    if command.is_piped { format!(" {};", untraced(OWN)) } else { String::new() };
-                let text = self.command(command, around.clone(), false);
-                format!("{{{own}{}{text}; }}", regain_output(self.0))
-            }
-            Part::Command(command) => self.command(command, around.clone(), command.is_piped),
+            Part::Redirect(_) => String::new(),
+            Part::Command(command) => self.stage(command),
         });
         written.collect()
     }
 
-    fn command(&self, command: &Command, mut around: Enclosing, has_pipe: bool) -> String {
-        if !command.feeds.is_empty() {
-            around.out = Sink::Given(1);
-            if !matches!(around.err, Sink::Pinned(_)) || command.feeds == "|&" {
-                around.err = Sink::Given(2);
-            }
-        }
-        if command.is_piped || !command.feeds.is_empty() || command.kind == Kind::Subshell {
-            around.inputs.clear();
-        }
-        let is_call =
-            command.name().is_some_and(|it| self.0.functions.contains(it) || it == "eval");
-        let text = match &command.kind {
-            Kind::Definition | Kind::Other => {
-                return self.parts(&command.parts, &Enclosing::default(), Redirect::text);
-            }
-            Kind::Simple(words) if !is_call => return self.simple(command, words, &around),
-            _ => self.enclosing(command, around),
+    /// Puts a list in braces.
+    fn group(&self, parts: &[Part]) -> String {
+        let texts = parts.iter().rev().map_while(Part::text).collect::<Vec<_>>();
+        let tail = texts.iter().rev().copied().collect::<String>().replace("\\\n", "");
+        let end = match tail.rsplit('\n').next().unwrap_or_default() {
+            last if last.contains('#') => "\n",
+            _ if tail.contains([';', '\n']) || texts.len() == parts.len() => "",
+            _ => ";",
         };
-        if has_pipe && !(is_call && self.0.needs_replay) {
-            format!("{{ {}; {text}; }}", untraced(OWN))
-        } else {
-            text
-        }
+        let start = if texts.len() == parts.len() { ":;" } else { "" };
+        format!("{{ {start}{}{end} }}", self.parts(parts))
     }
 
-    fn simple(&self, command: &Command, words: &[String], around: &Enclosing) -> String {
-        let name = command.name().unwrap_or_default();
-        let operand = words.get(1).map_or("", String::as_str);
-        let is_persistent = name == "exec" && words.len() == 1;
-        if is_persistent && command.redirects().any(Redirect::is_process) {
-            let refusal = format!("{REFUSE} 'a process substitution as the target of exec'");
-            return format!(
-                "{{ {refusal}; {}; }}",
-                self.parts(&command.parts, around, Redirect::text)
-            );
-        }
-        if is_listing(words) && !command.has_text(|text| text.contains(['=', '\n'])) {
-            let redirects: Vec<_> = command.redirects().map(expand_both).collect();
-            let listing = words.join(" ");
-            let added = around.direct_redirects(command);
-            return format!("{{ {TYPED} \"$({listing})\" $?; }}{added} {}", redirects.join(" "));
-        }
-        let renamed = match name {
-            "exec" if operand.starts_with(|c: char| c.is_alphabetic() || "\"$'./~".contains(c)) => {
-                EXEC.to_owned()
-            }
-            "export" if operand == "-f" => EXPORT.to_owned(),
-            "bash" | "sh" => format!("{NAMED} {name}"),
-            _ => name.to_owned(),
-        };
-        let mut added =
-            if SILENT.contains(&name) { String::new() } else { around.direct_redirects(command) };
-        let mut own = around.clone();
-        for (index, redirect) in (3..=u8::MAX).zip(command.redirects()) {
-            own.follow(redirect, Sink::Given(index));
-        }
-        let is_program = !name.is_empty() && !is_builtin(name);
-        if is_program && (own.is_joined() || command.feeds == "|&") {
-            added.insert_str(0, &format!(" 2>>{JOINED}"));
-        }
-        let mut text = String::new();
-        let mut renamed = Some(renamed);
-        for part in &command.parts {
-            match part {
-                Part::Text(word) if word == name => text += &renamed.take().unwrap_or(word.clone()),
-                Part::Text(other) => text += other,
-                Part::Redirect(redirect) => {
-                    if !added.is_empty() {
-                        text += &(std::mem::take(&mut added) + " ");
-                    }
-                    text += &expand_both(redirect);
-                }
-                Part::Command(_) => {}
-            }
-        }
-        text += &added;
-        if is_program && command.feeds == "|&" {
-            text += " 2>&1";
-        }
-        let levels = match name {
-            "return" => usize::MAX,
-            "break" | "continue" => operand.parse().unwrap_or(1),
-            _ => 0,
-        };
-        let left = around.inputs.iter().rev().filter(|(_, loops)| *loops < levels);
-        match left.map(|(site, _)| leave(site) + "; ").collect::<String>() {
-            leaving if leaving.is_empty() => text,
-            leaving => format!("{{ {leaving}{text}; }}"),
-        }
+    /// The end of a step's path that gives a subshell random numbers of its own.
+    fn seed(&self) -> String {
+        let seed =
+            format!("/$((RANDOM=(${{RANDOM}}+${{BASHPID}}+${{{PID}}})*2654435761%2147483647))");
+        if self.0.draws { seed } else { String::new() }
     }
 
-    /// Rewrites a compound command, or a call of a function. Its redirections become steps that run
-    /// before the body.
-    fn enclosing(&self, command: &Command, mut around: Enclosing) -> String {
-        if command.name().is_none() && command.redirects().any(Redirect::is_process) {
-            let text = self.parts(&command.parts, &around, Redirect::text);
-            let what = "a process substitution as the target of a compound command";
-            return format!("{{ {REFUSE} '{what}'; {text}; }}");
-        }
-        let site = fresh_site();
-        let shares_input = self.shares_input(command);
-        let mut steps = Vec::new();
-        let mut variables = format!("{site}=$? {site}_in= {site}_was=");
-        let mut rewritten = Vec::new();
-        // bashkit routes a call's output only when it returns.
-        let mut added =
-            if command.name().is_some() { around.direct_redirects(command) } else { String::new() };
-        for (index, redirect) in command.redirects().enumerate() {
-            let variable = format!("{site}_{index}");
-            let target = &redirect.target;
-            let mut sink = Sink::Unknown;
-            let text = if redirect.reads() && shares_input {
-                steps.push(format!(
-                    "{{ {}; }} {}",
-                    untraced(&format!("{HOLD} {site}")),
-                    redirect.text()
-                ));
-                format!("<\"${site}_in\"")
-            } else if names_a_file(redirect) {
-                let operator = redirect.operator.trim_matches('&');
-                variables += &format!(" {variable}= {variable}_file=");
-                steps.push(untraced(&format!("{PIN} {variable} {}{target}", redirect.gap)));
-                steps.push(format!("{{ {}; }} {operator}\"${variable}_file\"", untraced(":")));
-                sink = Sink::Pinned(variable.clone());
-                let both = if redirect.takes_both() { " 2>&1" } else { "" };
-                format!("{}>>\"${variable}\"{both}", redirect.number)
-            } else {
-                expand_both(redirect)
-            };
-            around.follow(redirect, sink);
-            rewritten.push(format!("{} {text}", std::mem::take(&mut added)));
-        }
-        // After an `exec`, the text no longer tells where an output leads.
-        if command.any(&|it| matches!(&it.kind, Kind::Simple(words) if words == &["exec"])) {
-            around.out = Sink::Unknown;
-            around.err = Sink::Unknown;
-        }
-        if shares_input && command.kind != Kind::Subshell {
-            around.inputs.push((site.clone(), 0));
-        }
-        for (_, loops) in &mut around.inputs {
-            *loops += usize::from(command.kind == Kind::Loop);
-        }
-        let mut rewritten = rewritten.into_iter();
-        let mut text =
-            self.parts(&command.parts, &around, |_| rewritten.next().unwrap_or_default()) + &added;
-        if steps.is_empty() {
+    /// Starts `body` in the background, by the step `name`.
+    fn job(&self, body: &str, name: &str) -> String {
+        let next = format!("/$(({JOB}=${{BASHPID}}*4294967296+(${{{JOB}}}+1)%4294967296))");
+        let begin = before("none", &format!("/$(({PROCESS}=${{{JOB}}})){}", self.seed()));
+        format!("{{ {body}{begin}{} & }}{}", after("end", ""), before(name, &next))
+    }
+
+    fn stage(&self, command: &Command) -> String {
+        let text = self.command(command);
+        if command.stage == 0 && !command.feeds {
             return text;
         }
-        let enter = untraced(&format!("declare {variables}; {ENTER} {site}"));
-        let restore = untraced(&format!("{STATUS} ${site} && :"));
-        let mut failure = untraced(&format!("{STATUS} 1"));
-        if shares_input {
-            text = format!("{text}; {}", leave(&site));
-            failure = format!("{}; {failure}", leave(&site));
+        // A simple stage has no `ERR` trap of its own.
+        let is_plain = command.name().is_some_and(|name| !self.may_be_call(name));
+        let probe = if command.stage > 0 { helper(PROBE, "") } else { "1".into() };
+        let (index, is_last) = (command.stage, u8::from(!command.feeds));
+        let rest = format!("/{index}/{is_last}/$(({PROCESS}=${{BASHPID}}))/{probe}{}", self.seed());
+        let is_quiet = |it: &Redirect| it.number == "2" && it.target == "/dev/null";
+        // bashkit shows its jobs only to a first stage that is a simple command.
+        if command.name() == Some("jobs") && index == 0 && command.redirects().all(is_quiet) {
+            return self.parts(&command.parts) + &before("stage", &rest) + &after("end", "");
         }
-        format!(
-            "{{ {enter}; if {}; then {restore}; {text}; else {failure}; fi; }}",
-            steps.join(" && ")
-        )
+        let body = if is_plain { format!("{{ {text} && :; }}") } else { self.forked(&text) };
+        format!("{body}{}{}", before("stage", &rest), after("end", ""))
     }
 
-    /// Whether the command's redirected input must become a real stream. `read` alone does not need
-    /// one.
-    fn shares_input(&self, command: &Command) -> bool {
-        let mut inputs = command.redirects().filter(|redirect| redirect.reads());
-        let (Some(input), None) = (inputs.next(), inputs.next()) else { return false };
-        let may_read = |it: &Command| {
-            let runs_others = |name| matches!(name, "." | "command" | "eval" | "exec" | "source");
-            it.name()
-                .is_some_and(|name| runs_others(name) || !(name.is_empty() || is_builtin(name)))
-                || it.has_text(|text| text.contains("$(") || text.contains('`'))
+    /// Encloses the body of a stage or a job. bashkit runs its `EXIT` trap only in `( )`.
+    fn forked(&self, text: &str) -> String {
+        if self.0.sets_traps { format!("( {text} )") } else { format!("{{ {text}; }}") }
+    }
+
+    fn may_be_call(&self, name: &str) -> bool {
+        self.0.functions.contains(name) || name == "eval" || needs_its_process(name)
+    }
+
+    fn command(&self, command: &Command) -> String {
+        let text = match &command.kind {
+            Kind::Simple(words) => self.simple(command, words),
+            Kind::Job => return self.job(&self.forked(&self.group(&command.parts)), "fork"),
+            Kind::Unfinished => return self.parts(&command.parts),
+            Kind::Definition(original) => {
+                let Some((body, head)) = command.parts.split_last() else { return String::new() };
+                let body = self.parts(std::slice::from_ref(body));
+                let mark = format!(" 99<{STEP}/none/{original}");
+                return format!("{}{{ {body}; }}{mark}", self.parts(head));
+            }
+            Kind::Subshell if command.redirects().next().is_none() => self.subshell(command),
+            Kind::Subshell => self.redirected(command, self.subshell(command)),
+            Kind::Compound => self.redirected(command, self.parts(&command.parts)),
         };
-        let has_lines = |it: &Command| it.has_text(|text| text.contains('\n'));
-        // The redirection moves to the front, and a here-document must stay on its line.
-        let can_move = match input.operator {
-            "<" | "<<<" => !(input.target.contains('\n') && input.target.contains("<<")),
-            "<<" | "<<-" => !command.any(&has_lines),
-            _ => false,
+        match command.refusal.or_else(|| command.redirects().find_map(Redirect::refusal)) {
+            Some((what, instead)) => format!("{{ {}; {text}; }}", refusal(what, instead)),
+            None if self.0.traces => format!("{{ {text}; }}{}", errors()),
+            None => text,
+        }
+    }
+
+    fn subshell(&self, command: &Command) -> String {
+        let site = format!("/{}", fresh_site());
+        let mut text = self.parts(&command.parts);
+        if self.0.draws {
+            let inside = text.trim().strip_prefix('(').and_then(|it| it.strip_suffix(')'));
+            let seed = before("none", &self.seed());
+            text = inside.map_or(text.clone(), |it| format!("( {{ :; }}{seed}; {it})"));
+        }
+        text + &before("subshell", &site) + &after("leave", &site)
+    }
+
+    fn redirected(&self, command: &Command, text: String) -> String {
+        if command.redirects().next().is_none() {
+            return text;
+        }
+        // Only a group is sure to reach its last step, whatever error ends it.
+        format!("{{ {text}; }}{}", self.site(command, false))
+    }
+
+    fn simple(&self, command: &Command, words: &[String]) -> String {
+        let name = command.name().unwrap_or_default();
+        let operand = words.get(1).map(String::as_str);
+        let mut renamed = match (name, operand) {
+            ("exec", None) => Some(":".to_owned()),
+            ("exec", _) => Some(EXEC.to_owned()),
+            ("export", Some("-f")) => Some(EXPORT.to_owned()),
+            ("bash" | "sh", _) => Some(format!("{NAMED} {name}")),
+            _ => None,
         };
-        let is_standard = matches!(input.number.as_str(), "" | "0") && input.target != "/dev/stdin";
-        let has_document = |it: &Command| {
-            it.redirects().any(|it| it.is_here_document() && !std::ptr::eq(it, input))
+        let texts = command.parts.iter().filter_map(Part::text);
+        let text: String = texts
+            .map(|word| renamed.take_if(|_| word == name).unwrap_or_else(|| word.to_owned()))
+            .collect();
+        let is_site =
+            command.redirects().next().is_some() || text.contains(PATH) || needs_its_process(name);
+        if is_site {
+            let is_lasting = name == "exec" && operand.is_none();
+            let text = text + &self.site(command, is_lasting);
+            if !needs_its_process(name) && (!is_builtin(name) || PLAIN.contains(&name)) {
+                return text;
+            }
+            // On some paths a builtin skips its last steps, so a group leaves the frame for it.
+            let site = format!("/{}", fresh_site());
+            format!(
+                "{{ {text}; }}{} >>\"{STEP}/leave/${{{PROCESS}}}{site}\"",
+                before("enter", &site)
+            )
+        } else if name == "exit" {
+            text + &before("exit", "")
+        } else if SILENT.contains(&name) && !words.iter().any(|word| word == "-v") {
+            text
+        } else {
+            text + &after("out", "")
+        }
+    }
+
+    /// Returns the steps that put a command's redirections in force around it. bashkit takes them
+    /// after it has expanded the command's words, as bash does.
+    fn site(&self, command: &Command, is_lasting: bool) -> String {
+        let site = fresh_site();
+        let open = |index, rest: &str| {
+            format!("{OPEN} $? {site} {index} {} {rest} && :; ", u8::from(is_lasting))
         };
-        is_standard
-            && can_move
-            && !(input.is_here_document() && command.any(&has_document))
-            && !self.0.needs_replay
-            && command.any(&may_read)
+        let quiet = format!("2>>\"{STEP}/quiet/${{{PROCESS}}}{}\"", self.seed());
+        let run = |opens: &str| format!("$({{ {opens}}} {quiet})");
+        let (mut steps, mut opens, mut count) = (String::new(), String::new(), 0);
+        for redirect in command.redirects() {
+            opens += &open(count, &redirect.arguments());
+            count += 1;
+            if let Some(variable) = redirect.variable().filter(|_| redirect.target != "-") {
+                let number = helper(NAMED_DESCRIPTOR, "");
+                let made = run(&std::mem::take(&mut opens));
+                steps += &before("none", &format!("/{made}$(({variable}={number}))"));
+            }
+        }
+        // An error in a here-document's expansion shows only in that the next command does not run.
+        if count == 0 || command.redirects().any(|it| it.operator.starts_with("<<")) {
+            opens += &open(count, "");
+            count += 1;
+        }
+        let made = if opens.is_empty() { opens } else { run(&opens) };
+        steps
+            + &before("gate", &format!("/{site}/{count}{made}"))
+            + &after("leave", &format!("/{site}"))
     }
 }
 
-fn names_a_file(redirect: &Redirect) -> bool {
-    (matches!(redirect.operator, ">" | ">>" | ">|") || redirect.takes_both())
-        && !redirect.number.starts_with('{')
-        && !redirect.is_process()
-        && !redirect.target.is_empty()
-        && !["/dev/null", "/dev/std", "/dev/fd/"].iter().any(|it| redirect.target.starts_with(it))
-}
-
-/// Writes `&>` as two redirections, since bashkit's `exec` ignores it.
-fn expand_both(redirect: &Redirect) -> String {
-    if redirect.takes_both() {
-        format!("{} {}{} 2>&1", redirect.operator.trim_matches('&'), redirect.gap, redirect.target)
-    } else {
-        redirect.text()
-    }
+/// Whether the command may be one that bashkit runs itself, and that must then be told its process.
+fn needs_its_process(name: &str) -> bool {
+    matches!(name, "." | "source" | "builtin") || name.contains(['$', '"', '\'', '\\'])
 }

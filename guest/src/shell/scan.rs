@@ -1,32 +1,53 @@
 //! Reads a script's words. [`super::grammar`] finds its commands, and [`super::rewrite`] rewrites them.
 //!
-//! Two repairs are made within words. A substitution in a simple stage's words begins by having the
-//! pipe buffered for the stage, or it would take the pipe. And bashkit's `$'\xe9'` would be a
-//! character.
+//! Within words it rewrites the substitutions and `$$`. It also repairs `$'\xe9'`, which to bashkit
+//! would be a character.
 
-use super::builtins::DRAIN;
+use super::listing::STORED;
+use super::refusals;
 use super::rewrite::{self, ScriptFacts};
-use crate::escape;
+use super::steps::PID;
+use super::syntax::Refusal;
+use crate::escape::{self, inert};
 
+/// Stands on each side of a here-document's number, until its text has been read.
+const DOCUMENT: &str = "\u{10FF00}document\u{10FF00}";
 /// Text that is nested deeper is copied unchanged. bashkit's own limit is lower.
 pub const MAX_NESTING: usize = 200;
 
 /// Returns the script with all repairs made, and adds what it shows to `known`.
 pub fn rewrite_script(text: &str, known: &mut ScriptFacts) -> String {
+    let sets = |option| text.split("set ").skip(1).any(|it: &str| it.lines().take(1).any(option));
+    known.traces |= sets(|line: &str| {
+        let mut words = line.split([' ', ';']).take(4);
+        words.any(|word| word == "xtrace" || (word.starts_with('-') && word.contains('x')))
+    });
+    known.draws |= text.contains("RANDOM");
     let pass = |known: &mut ScriptFacts| {
-        let output = String::new();
-        let pending_documents = Vec::new();
-        let mut scanner = Scanner { rest: text, output, pending_documents, nesting: 0, known };
-        scanner.code(false);
-        scanner.output
+        let mut scanner = Scanner::new(text, 0, known);
+        let parts = scanner.script(false);
+        scanner.output = rewrite::write(&parts, scanner.known);
+        scanner.finish()
     };
-    let facts =
-        |known: &ScriptFacts| (known.functions.len(), known.needs_replay, known.moves_output);
+    let facts = |known: &ScriptFacts| (known.functions.len(), known.sets_traps);
     let before = facts(known);
     let output = pass(known);
     // A substitution may call a function that is defined further on.
-    let output = if before == facts(known) { output } else { pass(known) };
-    rewrite::keep_output(known) + &output
+    if before == facts(known) { output } else { pass(known) }
+}
+
+/// Whether the text after a `((` is arithmetic, and not a subshell inside another.
+pub fn is_arithmetic(text: &str) -> bool {
+    let mut open = 0usize;
+    for (at, next) in text.char_indices() {
+        match next {
+            '(' => open += 1,
+            ')' if open == 0 => return text.get(at..).is_some_and(|it| it.starts_with("))")),
+            ')' => open -= 1,
+            _ => {}
+        }
+    }
+    true
 }
 
 pub fn ends_word(next: char) -> bool {
@@ -74,6 +95,8 @@ struct HereDocument {
     /// Tabs may precede the end.
     strips_tabs: bool,
     expands: bool,
+    /// Its place among the scanner's `documents`.
+    number: usize,
 }
 
 /// Moves through a script, copying it from `rest` to `output`.
@@ -82,11 +105,53 @@ pub struct Scanner<'a> {
     output: String,
     /// The here-documents that begin on the next line.
     pending_documents: Vec<HereDocument>,
+    /// Each here-document's text, as the inside of a word in double quotes.
+    documents: Vec<String>,
+    /// How many expansions so far assign to a variable.
+    pub assignments: usize,
+    /// Why the command that is being read cannot run, as far as its words tell.
+    pub refusal: Option<Refusal>,
+    /// Whether it is inside `${…}` or arithmetic.
+    is_raw: bool,
     pub nesting: usize,
     pub known: &'a mut ScriptFacts,
 }
 
 impl<'a> Scanner<'a> {
+    fn new(rest: &'a str, nesting: usize, known: &'a mut ScriptFacts) -> Self {
+        let (output, pending_documents, documents) = Default::default();
+        Self {
+            rest,
+            output,
+            pending_documents,
+            documents,
+            assignments: 0,
+            refusal: None,
+            is_raw: false,
+            nesting,
+            known,
+        }
+    }
+
+    fn finish(self) -> String {
+        self.with_documents(&self.output)
+    }
+
+    /// Puts each here-document in its place in `text`.
+    fn with_documents(&self, text: &str) -> String {
+        let document = |number: &str| self.documents.get(number.parse::<usize>().ok()?);
+        let pieces = text.split(DOCUMENT).enumerate();
+        let placed = |(at, piece)| match at % 2 {
+            0 => piece,
+            _ => document(piece).map_or("", String::as_str),
+        };
+        pieces.map(placed).collect()
+    }
+
+    pub fn awaits_document(&self) -> bool {
+        !self.pending_documents.is_empty()
+    }
+
     pub fn copy(&mut self, bytes: usize) {
         let (taken, rest) = self.rest.split_at_checked(bytes).unwrap_or((self.rest, ""));
         self.output.push_str(taken);
@@ -153,54 +218,69 @@ impl<'a> Scanner<'a> {
             || ["<(", ">("].iter().any(|opening| self.rest.starts_with(opening))
     }
 
-    pub fn word(&mut self, is_piped: bool) {
+    pub fn word(&mut self) {
         let length = self.rest.len();
         loop {
-            if self.take("<(") || self.take(">(") {
-                self.substitution(')', is_piped);
+            if let Some(opening) = ["<(", ">("].into_iter().find(|it| self.rest.starts_with(it)) {
+                self.substitution(opening);
             } else if self.rest.len() < length && self.take("(") {
                 // An array or an extended glob.
-                self.balanced('(', ')', is_piped);
+                self.balanced();
             } else if self.rest.is_empty() || self.rest.starts_with(ends_word) {
                 return;
             } else {
-                self.part(false, is_piped);
+                self.part(false);
             }
         }
     }
 
     pub fn brackets(&mut self) {
         self.take("(");
-        self.balanced('(', ')', false);
+        self.arithmetic();
     }
 
-    fn code(&mut self, is_bracketed: bool) {
-        let parts = self.script(is_bracketed);
-        self.output += &rewrite::write(&parts, self.known);
+    /// Drops `prefix` if it is next, and returns whether it was.
+    pub fn skip(&mut self, prefix: &str) -> bool {
+        self.rest.strip_prefix(prefix).map(|rest| self.rest = rest).is_some()
     }
 
     /// Copies one character of a word, or one quotation or expansion.
-    fn part(&mut self, is_quoted: bool, is_piped: bool) {
+    fn part(&mut self, is_quoted: bool) {
         if self.nesting >= MAX_NESTING {
             return self.copy(self.rest.len());
         }
         self.nesting += 1;
+        let start = self.rest;
         if self.take("\\") {
             self.next();
-        } else if self.rest.starts_with("$((") {
+        } else if self.rest.strip_prefix("$((").is_some_and(is_arithmetic) {
             self.copy(2);
-            self.balanced('(', ')', is_piped);
-        } else if self.take("$(") {
-            self.substitution(')', is_piped);
-        } else if self.take("`") {
-            self.substitution('`', is_piped);
+            self.arithmetic();
+            let text = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+            let text =
+                ["==", "!=", "<=", ">="].iter().fold(text.to_owned(), |it, op| it.replace(op, ""));
+            self.assignments += usize::from(["=", "++", "--"].iter().any(|it| text.contains(it)));
+        } else if self.rest.starts_with("$(") {
+            self.substitution("$(");
+        } else if self.skip("`") {
+            self.backquotes(is_quoted);
+        } else if self.skip("$$") || self.skip("${$}") {
+            self.put(&format!("${{{PID}}}"));
+        } else if self.skip("$BASHPID") || self.skip("${BASHPID}") {
+            self.put(&format!("$((${{BASHPID}}+${{{PID}}}-1))"));
         } else if self.take("${") {
+            let operator =
+                self.rest.trim_start_matches(|it: char| it == '_' || it.is_alphanumeric());
+            self.assignments +=
+                usize::from(operator.starts_with(":=") || operator.starts_with('='));
+            let was_raw = std::mem::replace(&mut self.is_raw, true);
             while !self.rest.is_empty() && !self.take("}") {
-                self.part(is_quoted, is_piped);
+                self.part(is_quoted);
             }
+            self.is_raw = was_raw;
         } else if self.take("\"") {
             while !self.rest.is_empty() && !self.take("\"") {
-                self.part(true, is_piped);
+                self.part(true);
             }
         } else if !is_quoted && self.take("$'") {
             let start = self.output.len();
@@ -218,76 +298,153 @@ impl<'a> Scanner<'a> {
             self.next();
         }
         self.nesting -= 1;
+        if start.starts_with('$') {
+            let expansion = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+            self.refusal = self.refusal.or(refusals::of_expansion(expansion, self.rest));
+        }
     }
 
-    /// Rewrites the script in a command or process substitution, up to `end`.
-    fn substitution(&mut self, end: char, is_piped: bool) {
+    /// Rewrites the command or process substitution that is next, and begins with `opening`.
+    fn substitution(&mut self, opening: &str) {
         if self.nesting >= MAX_NESTING {
             return self.copy(self.rest.len());
         }
-        // `$(<file)` runs no command, and is special only as it stands.
-        let runs = !self.rest.trim_start().starts_with('<');
-        if runs && !self.output.ends_with(">(") {
-            self.output += &rewrite::regain_output(self.known);
-        }
-        if is_piped && runs {
-            self.output += &format!(" {};", rewrite::untraced(DRAIN));
-        }
+        self.skip(opening);
         self.nesting += 1;
-        if end == ')' {
-            self.code(true);
+        let (assignments, is_raw) = (self.assignments, std::mem::take(&mut self.is_raw));
+        let parts = self.script(true);
+        self.assignments = assignments;
+        self.is_raw = is_raw;
+        if self.skip(")") {
+            let scripts = rewrite::substitution(opening, &parts, self.known);
+            self.substitute(scripts);
         } else {
-            let mut is_escaped = false;
-            let length = self.rest.find(|next| {
-                let is_end = next == end && !is_escaped;
-                is_escaped = next == '\\' && !is_escaped;
-                is_end
-            });
-            let (inside, rest) = self.rest.split_at(length.unwrap_or(self.rest.len()));
-            self.rest = inside;
-            self.code(false);
-            self.rest = rest;
+            self.output += &(opening.to_owned() + &rewrite::write(&parts, self.known));
         }
-        self.next();
         self.nesting -= 1;
     }
 
-    fn balanced(&mut self, opening: char, closing: char, is_piped: bool) {
+    /// Rewrites the substitution after an opening backquote.
+    fn backquotes(&mut self, is_quoted: bool) {
+        let (mut script, mut rest) = (String::new(), self.rest.chars());
+        loop {
+            match rest.next() {
+                None => return self.put("`"),
+                Some('`') => break,
+                Some('\\') => match rest.next() {
+                    Some(next @ ('$' | '`' | '\\')) => script.push(next),
+                    Some('"') if is_quoted => script.push('"'),
+                    next => script.extend(['\\'].into_iter().chain(next)),
+                },
+                Some(next) => script.push(next),
+            }
+        }
+        self.rest = rest.as_str();
+        let mut inner = Scanner::new(&script, self.nesting, self.known);
+        let parts = inner.script(false);
+        let scripts = rewrite::substitution("$(", &parts, inner.known);
+        let scripts = scripts.map(|script| inner.with_documents(&script));
+        self.substitute(scripts);
+    }
+
+    fn substitute(&mut self, scripts: [String; 2]) {
+        // Where bashkit reads a substitution from raw text, it may end at a brace or a bracket, and an
+        // empty one counts as 0. So it gets one, with nothing to misread.
+        let word = self
+            .output
+            .get(self.output.floor_char_boundary(self.output.len().saturating_sub(256))..);
+        let is_subscript = word.is_some_and(|word| word.rfind('[') > word.rfind(']'));
+        self.output += &if self.is_raw || is_subscript {
+            let script = self.with_documents(&rewrite::joined(scripts));
+            format!("$(eval {STORED}{})", self.known.originals.add(&script))
+        } else {
+            scripts.map(|script| format!("$({script})")).concat()
+        };
+    }
+
+    fn arithmetic(&mut self) {
+        let was_raw = std::mem::replace(&mut self.is_raw, true);
+        self.balanced();
+        self.is_raw = was_raw;
+    }
+
+    fn balanced(&mut self) {
         let mut open = 1usize;
         while open > 0
             && let Some(next) = self.rest.chars().next()
         {
             if next == '#' && self.output.ends_with(char::is_whitespace) {
                 self.until(|c| c == '\n');
+                continue;
             }
-            open = open + usize::from(next == opening) - usize::from(next == closing);
-            self.part(false, is_piped);
+            open = open + usize::from(next == '(') - usize::from(next == ')');
+            self.part(false);
         }
     }
 
-    pub fn expect_document(&mut self, typed: &str, strips_tabs: bool) {
+    /// Returns the word that will hold the text of the here-document with this end.
+    pub fn expect_document(&mut self, typed: &str, strips_tabs: bool) -> String {
         let end = typed.replace(['\'', '"', '\\'], "");
-        self.pending_documents.push(HereDocument { expands: end == typed, end, strips_tabs });
+        let (expands, number) = (end == typed, self.documents.len());
+        self.documents.push(String::new());
+        self.pending_documents.push(HereDocument { end, strips_tabs, expands, number });
+        format!("\"{DOCUMENT}{number}{DOCUMENT}\"")
     }
 
+    /// Reads the here-documents that are due. Empty lines take their place.
     fn here_documents(&mut self) {
-        for HereDocument { end, strips_tabs, expands } in
+        for HereDocument { end, strips_tabs, expands, number } in
             std::mem::take(&mut self.pending_documents)
         {
-            let is_end = |line: &&str| {
-                end == if strips_tabs { line.trim_start_matches('\t') } else { line }
-                    .trim_end_matches('\n')
-            };
-            let lines = self.rest.split_inclusive('\n').take_while(|line| !is_end(line));
-            let (body, rest) = self.rest.split_at(lines.map(str::len).sum());
-            self.rest = body;
-            while expands && !self.rest.is_empty() {
-                self.part(true, false);
+            let mut body = String::new();
+            let mut is_continued = false;
+            for line in self.rest.split_inclusive('\n') {
+                self.skip(line);
+                self.output.extend(line.matches('\n'));
+                let line =
+                    if strips_tabs && !is_continued { line.trim_start_matches('\t') } else { line };
+                let line = line.strip_suffix('\n').unwrap_or(line);
+                if line == end && !is_continued {
+                    break;
+                }
+                is_continued =
+                    expands && line.bytes().rev().take_while(|it| *it == b'\\').count() % 2 == 1;
+                body.extend([line, "\n"]);
             }
-            self.copy(self.rest.len());
+            let mut inner = Scanner::new(&body, self.nesting + 1, self.known);
+            inner.document(expands);
+            let word = inner.finish();
+            if let Some(document) = self.documents.get_mut(number) {
+                *document = word;
+            }
+        }
+    }
+
+    /// Turns a here-document's text into the inside of a word.
+    fn document(&mut self, expands: bool) {
+        while !self.rest.is_empty() {
+            let special = self.rest.find(['$', '`', '\\']).filter(|_| expands);
+            let (plain, rest) = self.rest.split_at(special.unwrap_or(self.rest.len()));
+            self.put(&inert(plain));
             self.rest = rest;
-            self.until(|c| c == '\n');
-            self.take("\n");
+            let name = rest.get(1..).unwrap_or_default();
+            let length = match name.find(|it: char| it != '_' && !it.is_ascii_alphanumeric()) {
+                _ if name.starts_with(|it: char| it.is_ascii_digit() || "@*#?-!".contains(it)) => 1,
+                length => length.unwrap_or(name.len()),
+            };
+            if rest.is_empty() || self.skip("\\\n") {
+            } else if let Some(escaped) = ["\\$", "\\`", "\\\\"].iter().find(|it| self.skip(it)) {
+                self.put(&inert(escaped.get(1..).unwrap_or_default()));
+            } else if ["`", "$(", "${", "$$", "$BASHPID"].iter().any(|it| rest.starts_with(it)) {
+                self.part(true);
+            } else if rest.starts_with('$') && length > 0 {
+                let (name, rest) = name.split_at(length);
+                self.put(&format!("${{{name}}}"));
+                self.rest = rest;
+            } else {
+                self.put(&inert(rest.get(..1).unwrap_or_default()));
+                self.rest = name;
+            }
         }
     }
 }
@@ -295,21 +452,27 @@ impl<'a> Scanner<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::shell::steps::{PROCESS, STEP};
 
     fn rewrite_script(text: &str) -> String {
         super::rewrite_script(text, &mut ScriptFacts::default())
+    }
+
+    /// Returns the rewritten text without the steps that only take a command's output.
+    fn without_output_steps(text: &str) -> String {
+        let step = |name| format!("\"{STEP}/{name}/${{{PROCESS}}}\"");
+        rewrite_script(text).replace(&format!(" 2>>{} >>{}", step("error"), step("out")), "")
     }
 
     #[test]
     fn data_and_patterns_are_left_alone() {
         for text in [
             "echo 'a | while b' \"c | { d\" $'e\\' | if f' # g | (h)",
-            "cat <<'E' <<-F\n\tE\na | while b\nE\n\tc | (d)\n\tF\n",
             "[[ a =~ ^(b|(c))$ ]]; ((d|(e))); echo $((f|(g))) @(h|(i)) ${j//|(/k}",
-            "case $a in b|if) c || (d) ;; esac; e >| f",
+            "case $a in b|if) c || d ;; esac",
             "a=(b # it's\n c); echo 'd | (e)'",
         ] {
-            assert_eq!(rewrite_script(text), text);
+            assert_eq!(without_output_steps(text), text);
         }
     }
 
@@ -321,10 +484,10 @@ mod tests {
         let words: Vec<&str> = words.split(' ').collect();
         let frames = [
             "echo@",
-            "a=b c@ > o",
+            "a=b c@",
             "for s in@; do :; done",
             "if ! case sh in a|sh) b@;; (bash) ;; esac; then c@; fi",
-            "a=(@ ) b \"$(c@)\" `d@` | e@",
+            "a=(@ ) b && e@",
         ];
         for _ in 0..5_000 {
             let mut word = |_| {
@@ -333,12 +496,12 @@ mod tests {
             };
             let arguments: String = (0..6).map(&mut word).collect();
             let text = random.choice(frames).unwrap().replace('@', &arguments);
-            assert_eq!(rewrite_script(&text), text);
+            assert_eq!(without_output_steps(&text), text);
         }
     }
 
     #[test]
-    fn any_text_keeps_its_lines_and_its_words() {
+    fn any_text_is_rewritten_and_keeps_its_lines() {
         let mut random = fastrand::Rng::with_seed(5);
         let pieces = "| ( ) $( ${ } ` ' \" \\ << \n é while for do done case in esac { # [[ $(( <( \
             ; ;; & < > &> function coproc";
@@ -346,8 +509,9 @@ mod tests {
         for _ in 0..20_000 {
             let text: String = (0..16).map(|_| *random.choice(&pieces).unwrap()).collect();
             let output = rewrite_script(&text);
-            for kept in ['é', '\n', '`', '#'] {
-                assert_eq!(output.matches(kept).count(), text.matches(kept).count(), "{text:?}");
+            // A last comment gains a line break, and a here-document's expansions move.
+            if !text.contains('#') && !text.contains("<<") {
+                assert_eq!(output.matches('\n').count(), text.matches('\n').count(), "{text:?}");
             }
         }
         assert_eq!(rewrite_script(&"|\"$(<(".repeat(100_000)).lines().count(), 1);

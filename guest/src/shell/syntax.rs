@@ -1,4 +1,7 @@
-//! A script's commands, as [`super::scan`] finds them. Its parts, joined, are its text.
+//! A script's commands, as [`super::grammar`] finds them.
+
+/// What the shell cannot do, and what to write in its place.
+pub type Refusal = (&'static str, &'static str);
 
 pub enum Part {
     Text(String),
@@ -6,61 +9,82 @@ pub enum Part {
     Command(Command),
 }
 
+impl Part {
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn command(&self) -> Option<&Command> {
+        if let Self::Command(command) = self { Some(command) } else { None }
+    }
+}
+
 #[derive(Default)]
 pub struct Command {
     pub kind: Kind,
     pub parts: Vec<Part>,
-    /// Whether it reads from a pipe.
-    pub is_piped: bool,
-    /// `|` or `|&`, if it writes to a pipe.
-    pub feeds: &'static str,
+    /// How many stages of its pipeline come before it.
+    pub stage: usize,
+    /// Whether it writes to a pipe.
+    pub feeds: bool,
+    pub refusal: Option<Refusal>,
 }
 
 #[derive(Default, PartialEq)]
 pub enum Kind {
-    /// The name and the arguments as they were typed, without any assignments before them.
+    /// The name and the arguments, without any assignments before them.
     Simple(Vec<String>),
-    Group,
+    Compound,
     Subshell,
-    Loop,
-    Definition,
-    /// A test, a calculation, or a command whose end is missing.
+    /// A list that ends in `&`.
+    Job,
+    /// A function's, with the number of its [original](super::listing::Originals).
+    Definition(usize),
+    /// A command whose end is missing.
     #[default]
-    Other,
+    Unfinished,
 }
 
 pub struct Redirect {
     /// The descriptor or `{name}` before the operator, if there is one.
     pub number: String,
     pub operator: &'static str,
-    /// The blanks between the operator and the target.
-    pub gap: String,
+    /// For a here-document, a word that holds its text.
     pub target: String,
+    /// Whether the target's expansion assigns to a variable.
+    pub assigns: bool,
 }
 
 impl Redirect {
-    pub fn text(&self) -> String {
-        format!("{}{}{}{}", self.number, self.operator, self.gap, self.target)
+    pub fn variable(&self) -> Option<&str> {
+        self.number.strip_prefix('{')?.strip_suffix('}')
     }
 
-    pub fn reads(&self) -> bool {
-        self.operator.starts_with('<')
+    /// Returns the descriptor, the operator and the target as words for [`super::redirect::OPEN`].
+    pub fn arguments(&self) -> String {
+        let Self { operator, target, .. } = self;
+        let number = match (self.variable(), self.number.as_str()) {
+            (Some(name), _) if target == "-" => format!("\"${name}\""),
+            (Some(_), _) => "new".into(),
+            _ if operator.starts_with('&') => "both".into(),
+            (_, "") => u8::from(operator.starts_with('>')).to_string(),
+            (_, number) => number.into(),
+        };
+        match *operator {
+            "<<" | "<<-" => format!("{number} '<<' <<<{target}"),
+            "<<<" => format!("{number} '<<<' <<< {target}"),
+            _ => format!("{number} '{}' {target}", operator.trim_start_matches('&')),
+        }
     }
 
-    pub fn is_here_document(&self) -> bool {
-        matches!(self.operator, "<<" | "<<-")
-    }
-
-    /// Whether its target is a process substitution.
-    pub fn is_process(&self) -> bool {
-        self.target.starts_with(">(")
-    }
-
-    /// Whether it redirects both outputs: `&>`, `&>>`, or `>&` before a file's name.
-    pub fn takes_both(&self) -> bool {
-        let is_file = !self.target.starts_with(|c: char| c.is_ascii_digit() || "-$\"'".contains(c));
-        self.operator.starts_with('&')
-            || (self.operator == ">&" && self.number.is_empty() && is_file)
+    pub fn refusal(&self) -> Option<Refusal> {
+        if self.operator == "<>" {
+            Some(("the redirection <>", "Open the file with <, > or >>."))
+        } else if self.assigns {
+            Some(("an assignment inside a redirection", "Assign before it."))
+        } else {
+            None
+        }
     }
 }
 
@@ -79,13 +103,13 @@ impl Command {
         })
     }
 
-    /// Whether `test` holds for this command or for one inside it.
-    pub fn any(&self, test: &impl Fn(&Self) -> bool) -> bool {
-        test(self) || self.parts.iter().any(|it| matches!(it, Part::Command(it) if it.any(test)))
-    }
-
-    /// Whether `test` holds for some of its own text, apart from redirections.
-    pub fn has_text(&self, test: impl Fn(&str) -> bool) -> bool {
-        self.parts.iter().any(|part| matches!(part, Part::Text(text) if test(text)))
+    /// Whether it is just `<file`.
+    pub fn only_reads(&self) -> bool {
+        let mut redirects = self.redirects();
+        let is_input = |it: &Redirect| it.operator == "<" && matches!(&*it.number, "" | "0");
+        self.name().is_some()
+            && self.parts.iter().filter_map(Part::text).all(|text| text.trim().is_empty())
+            && redirects.next().is_some_and(is_input)
+            && redirects.next().is_none()
     }
 }
