@@ -9,7 +9,7 @@ use bashkit::{
 
 use super::bridge::{External, Naming, exit};
 use super::descriptors::ROOT;
-use super::steps::{JOB, PID, PROCESS};
+use super::steps::{PID, PROCESS};
 use super::{Shell, lines};
 use crate::escape::{self, CharacterSplitter};
 use crate::job::CHUNK;
@@ -89,7 +89,6 @@ fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
         }
     }
     context.variables.insert(PID.into(), shell.pid.to_string());
-    context.variables.insert(JOB.into(), "0".into());
     context.variables.insert(PROCESS.into(), ROOT.to_string());
     for name in ["HOME", "USER"].into_iter().filter(|name| !context.env.contains_key(*name)) {
         context.variables.remove(name);

@@ -4,6 +4,7 @@
 //! argument is `$?`, which it returns.
 
 use std::io;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Weak};
 
 use bashkit::{Builtin, BuiltinContext, Error, ExecResult, Result, async_trait};
@@ -28,7 +29,8 @@ pub const EMIT: &str = "bulkhead-emit";
 pub const PATH: &str = "bulkhead-path";
 /// Prints the descriptor that `{name}>file` has got.
 pub const NAMED_DESCRIPTOR: &str = "bulkhead-descriptor";
-/// Prints `1`. It also takes bashkit's own pipe from a stage, whose commands would wait for its end.
+/// Prints a new number for a process. It also
+/// takes bashkit's own pipe from a stage, whose commands would wait for its end.
 pub const PROBE: &str = "bulkhead-probe";
 /// Prints `1` if the last test of a `[[` has held.
 pub const VERDICT: &str = "bulkhead-verdict";
@@ -36,6 +38,8 @@ pub const VERDICT: &str = "bulkhead-verdict";
 pub const SAY: &str = "bulkhead-say";
 /// Copies standard input, for `$(<file)`.
 pub const COPY: &str = "bulkhead-copy";
+
+static NEXT_PROCESS: AtomicI64 = AtomicI64::new(1);
 
 pub fn register(shell: &Arc<Shell>) {
     for name in [OPEN, EMIT, PATH, NAMED_DESCRIPTOR, PROBE, SAY, VERDICT, COPY] {
@@ -97,7 +101,7 @@ impl Builtin for Helper {
                     let job = Job { stdin: shell.stream(id, 0)?.reader()?, ..shell.job.clone() };
                     tokio::task::spawn_blocking(move || read_whole(job.input())).await??
                 }
-                _ => b"1".to_vec(),
+                _ => NEXT_PROCESS.fetch_add(1, Ordering::Relaxed).to_string().into(),
             })
         };
         let printed: io::Result<Vec<u8>> = shell.watched(id, printed).await;

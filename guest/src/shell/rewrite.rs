@@ -20,6 +20,7 @@ use crate::escape::inert;
 const SILENT: &[&str] =
     &["", ":", "[", "break", "continue", "false", "local", "return", "shift", "test", "true"];
 
+const DECLARING: &[&str] = &["declare", "export", "local", "readonly", "typeset"];
 /// Builtins that always apply their redirections.
 const PLAIN: &[&str] = &[":", "echo", "exec", "printf", "read", "true"];
 
@@ -100,8 +101,7 @@ pub fn substitution(opening: &str, parts: &[Part], known: &ScriptFacts) -> [Stri
     if opening == ">(" {
         return [writer.job(&body, "feed"), quietly(PATH, "")];
     }
-    // The probe would replace the statuses.
-    let probe = if body.contains("PIPESTATUS") { "1".into() } else { helper(PROBE, "") };
+    let probe = helper(PROBE, "");
     let capture = before("capture", &format!("/{site}/{probe}{}", writer.seed()));
     let end = quietly(if opening == "<(" { PATH } else { EMIT }, &site.to_string());
     [body + &capture + &after("out", ""), end]
@@ -142,14 +142,15 @@ impl Writer<'_> {
 
     /// The end of a step's path that gives a subshell random numbers of its own.
     fn seed(&self) -> String {
-        let seed =
-            format!("/$((RANDOM=(${{RANDOM}}+${{BASHPID}}+${{{PID}}})*2654435761%2147483647))");
+        let seed = format!(
+            "/$((RANDOM=(${{RANDOM}}+${{BASHPID}}+${{{PID}}}+${{{PROCESS}}}*4099)*2654435761%2147483647))"
+        );
         if self.0.draws { seed } else { String::new() }
     }
 
     /// Starts `body` in the background, by the step `name`.
     fn job(&self, body: &str, name: &str) -> String {
-        let next = format!("/$(({JOB}=${{BASHPID}}*4294967296+(${{{JOB}}}+1)%4294967296))");
+        let next = format!("/$(({JOB}={}))", helper(PROBE, ""));
         let begin = before("none", &format!("/$(({PROCESS}=${{{JOB}}})){}", self.seed()));
         format!("{{ {body}{begin}{} & }}{}", after("end", ""), before(name, &next))
     }
@@ -161,9 +162,9 @@ impl Writer<'_> {
         }
         // A simple stage has no `ERR` trap of its own.
         let is_plain = command.name().is_some_and(|name| !self.may_be_call(name));
-        let probe = if command.stage > 0 { helper(PROBE, "") } else { "1".into() };
+        let probe = helper(PROBE, "");
         let (index, is_last) = (command.stage, u8::from(!command.feeds));
-        let rest = format!("/{index}/{is_last}/$(({PROCESS}=${{BASHPID}}))/{probe}{}", self.seed());
+        let rest = format!("/{index}/{is_last}/$(({PROCESS}={probe})){}", self.seed());
         let is_quiet = |it: &Redirect| it.number == "2" && it.target == "/dev/null";
         // bashkit shows its jobs only to a first stage that is a simple command.
         if command.name() == Some("jobs") && index == 0 && command.redirects().all(is_quiet) {
@@ -206,12 +207,13 @@ impl Writer<'_> {
 
     fn subshell(&self, command: &Command) -> String {
         let site = format!("/{}", fresh_site());
-        let mut text = self.parts(&command.parts);
-        if self.0.draws {
-            let inside = text.trim().strip_prefix('(').and_then(|it| it.strip_suffix(')'));
-            let seed = before("none", &self.seed());
-            text = inside.map_or(text.clone(), |it| format!("( {{ :; }}{seed}; {it})"));
-        }
+        let end = command.parts.iter().rposition(|part| part.text() == Some(")"));
+        let text = match end.and_then(|end| command.parts.get(1..end)) {
+            Some(inside) if self.0.draws => {
+                format!("( {}{} )", self.group(inside), before("none", &self.seed()))
+            }
+            _ => self.parts(&command.parts),
+        };
         text + &before("subshell", &site) + &after("leave", &site)
     }
 
@@ -237,6 +239,11 @@ impl Writer<'_> {
         let text: String = texts
             .map(|word| renamed.take_if(|_| word == name).unwrap_or_else(|| word.to_owned()))
             .collect();
+        // A substitution in the steps would make bashkit forget the arrays among the arguments.
+        if DECLARING.contains(&name) && text.contains("=(") && command.redirects().next().is_some()
+        {
+            return self.redirected(command, text);
+        }
         let is_site =
             command.redirects().next().is_some() || text.contains(PATH) || needs_its_process(name);
         if is_site {

@@ -6,7 +6,7 @@
 use super::listing::STORED;
 use super::refusals;
 use super::rewrite::{self, ScriptFacts};
-use super::steps::PID;
+use super::steps::{PID, PROCESS};
 use super::syntax::Refusal;
 use crate::escape::{self, inert};
 
@@ -267,7 +267,7 @@ impl<'a> Scanner<'a> {
         } else if self.skip("$$") || self.skip("${$}") {
             self.put(&format!("${{{PID}}}"));
         } else if self.skip("$BASHPID") || self.skip("${BASHPID}") {
-            self.put(&format!("$((${{BASHPID}}+${{{PID}}}-1))"));
+            self.put(&format!("$((${{BASHPID}}+${{{PID}}}-1+${{{PROCESS}}}*4099))"));
         } else if self.take("${") {
             let operator =
                 self.rest.trim_start_matches(|it: char| it == '_' || it.is_alphanumeric());
@@ -452,7 +452,7 @@ impl<'a> Scanner<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shell::steps::{PROCESS, STEP};
+    use crate::shell::steps::STEP;
 
     fn rewrite_script(text: &str) -> String {
         super::rewrite_script(text, &mut ScriptFacts::default())
