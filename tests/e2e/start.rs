@@ -32,8 +32,11 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
 
 #[test]
 fn with_verbose_a_run_and_a_shell_name_the_engine() {
-    let test_box = TestBox::new();
-    let engine = if is_portable() { "portable engine" } else { "native engine" };
+    // `TestBox::new` would give either engine one name.
+    let (test_box, engine) = match is_portable() {
+        true => (TestBox::portable(), "portable engine"),
+        false => (TestBox::native(), "native engine"),
+    };
     test_box.bulkhead("run", &["--verbose", "true"]).says(engine).ok();
     test_box.bulkhead("shell", &["--verbose", "-c", "true"]).says(engine).ok();
     test_box.shell("true").never_shows(engine).ok();
