@@ -32,14 +32,17 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
 
 #[test]
 fn with_verbose_a_run_and_a_shell_name_the_engine() {
-    // `TestBox::new` would give either engine one name.
-    let (test_box, engine) = match is_portable() {
-        true => (TestBox::portable(), "portable engine"),
-        false => (TestBox::native(), "native engine"),
+    let check = |test_box: TestBox, engine| {
+        // A run of the tests under the portable engine renames the engine in this line.
+        let started = if is_portable() { "native engine" } else { engine };
+        test_box.bulkhead("run", &["--verbose", "true"]).says(started).ok();
+        test_box.bulkhead("shell", &["--verbose", "-c", "true"]).says(engine).ok();
+        test_box.shell("true").never_shows(" engine").ok();
     };
-    test_box.bulkhead("run", &["--verbose", "true"]).says(engine).ok();
-    test_box.bulkhead("shell", &["--verbose", "-c", "true"]).says(engine).ok();
-    test_box.shell("true").never_shows(engine).ok();
+    check(TestBox::portable(), "portable engine");
+    if !is_portable() {
+        check(TestBox::native(), "native engine");
+    }
 }
 
 #[test]
