@@ -356,7 +356,8 @@ impl<'a> Scanner<'a> {
         let is_subscript = word.is_some_and(|word| word.rfind('[') > word.rfind(']'));
         self.output += &if self.is_raw || is_subscript {
             let script = self.with_documents(&rewrite::joined(scripts));
-            format!("$(eval {STORED}{})", self.known.originals.add(&script))
+            let lines: String = script.matches('\n').collect();
+            format!("$(eval {STORED}{}{lines})", self.known.originals.add(&script))
         } else {
             scripts.map(|script| format!("$({script})")).concat()
         };
