@@ -17,7 +17,7 @@ jobs:
       - uses: actions/checkout@v4
       - name: Install Rust
         run: |
-          rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt --target aarch64-apple-darwin
+          rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt --target aarch64-apple-darwin,aarch64-unknown-linux-gnu
           rustup default 1.95.0
       - name: Install actionlint
         run: go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7
@@ -26,3 +26,5 @@ jobs:
       # As root, it installs what it needs and runs the tests as an ordinary user too.
       - name: Test and lint
         run: sudo env "PATH=$PATH:$(go env GOPATH)/bin" "RUSTUP_HOME=$HOME/.rustup" CI=true .ci/run
+      - name: Clippy for Arm
+        run: sudo env "PATH=$PATH" "RUSTUP_HOME=$HOME/.rustup" make lint-arm

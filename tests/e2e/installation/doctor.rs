@@ -113,12 +113,16 @@ fn a_masked_proc_is_named_and_in_a_container_gets_the_shipped_flags() {
     let script = format!(
         "{mask}; touch /run/.containerenv
         bulkhead doctor >report || sed -n 's/^    //p' report >commands
-        podman() {{ printf '%s\\n' \"$@\"; }}
+        podman() {{ if [ $3 = --entrypoint ]; then $4 \"${{@:6}}\"; else printf '%s\\n' \"$@\"; fi; }}
         . ./commands"
     );
     let flags = include_str!("../../../deploy/podman.flags").replace(' ', "\n");
-    let output = unshared(&TestBox::native(), &binary(), &script);
+    let flags = flags.replace("deploy/", "bulkhead-");
+    let test_box = TestBox::native();
+    let output = unshared(&test_box, &binary(), &script);
     assert_eq!(output.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
+    let profile = include_str!("../../../deploy/seccomp.json");
+    assert_eq!(test_box.read("bulkhead-seccomp.json"), profile);
 }
 
 #[test]
@@ -143,6 +147,15 @@ fn a_refused_system_call_is_found_by_making_it() {
             unshared(&test_box, &binary(), &format!("./refuse {call} {errno} bulkhead doctor"));
         assert_blames(&output, check, &["under a seccomp filter"]);
     }
+}
+
+#[test]
+fn a_service_under_a_unit_that_refuses_openat2_names_the_setting() {
+    let test_box = TestBox::native();
+    test_box.write("refuse", REFUSE);
+    let refuse = format!("setpriv --no-new-privs ./refuse {} {}", libc::SYS_openat2, libc::ENOSYS);
+    let output = bash(&test_box, &format!("{refuse} bulkhead-decider --config box.toml"));
+    output.exits(1).says("remove RestrictSUIDSGID");
 }
 
 #[test]
