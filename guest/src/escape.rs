@@ -32,11 +32,9 @@ pub fn encode(bytes: &[u8]) -> String {
     text
 }
 
-/// Escapes every byte that is not ASCII, and carriage returns. This is for a utility that must count bytes, or that
-/// would drop a carriage return.
+/// Escapes every byte that is not ASCII. This is for a utility that must count bytes.
 pub fn encode_each(bytes: &[u8]) -> String {
-    let plain = |byte: &u8| byte.is_ascii() && *byte != b'\r';
-    let code = |byte: &u8| u32::from(*byte) + if plain(byte) { 0 } else { BASE };
+    let code = |byte: &u8| u32::from(*byte) + if byte.is_ascii() { 0 } else { BASE };
     bytes.iter().map(code).filter_map(char::from_u32).collect()
 }
 

@@ -8,6 +8,7 @@
 //! here. All of them reach files through `files`, and bashkit does so through `view`.
 
 mod command;
+mod condition;
 mod escape;
 mod files;
 mod job;

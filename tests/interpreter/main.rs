@@ -8,3 +8,4 @@ mod likeness;
 mod network;
 mod python;
 mod redirections;
+mod utilities;

@@ -60,6 +60,9 @@ impl GovernedRoots for Connection {
             Some(Reply::Link(link)) => {
                 Some((text::path(&link.path).into(), text::path(&link.target).into()))
             }
+            Some(Reply::Attributes(found)) if !is_folder(&found) => {
+                return Err(rustix::io::Errno::NOTDIR.into());
+            }
             _ => None,
         })
     }

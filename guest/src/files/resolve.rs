@@ -11,7 +11,7 @@ const MAX_LINKS: usize = 40;
 pub trait GovernedRoots {
     fn roots(&self) -> &[PathBuf];
 
-    /// Returns the first link in this governed path, and its target.
+    /// Returns the first link in the path of this governed folder, and its target.
     fn governed_link(&self, path: &Path) -> io::Result<Option<(PathBuf, PathBuf)>>;
 
     fn governs(&self, path: &Path) -> bool {

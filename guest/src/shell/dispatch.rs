@@ -261,7 +261,12 @@ impl Overlay for Dispatch {
             return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
         }
         let mut state = lock(&self.0.state);
-        if state.executable.take().is_some_and(|seen| seen == self.0.reserved_memory()) {
+        let runs_files = self.0.shell.upgrade()?.runs_files;
+        if state
+            .executable
+            .take()
+            .is_some_and(|seen| runs_files && seen == self.0.reserved_memory())
+        {
             return Some(Ok(format!("#!/{FOUND}\n").into()));
         }
         if !state.is_sourcing || crate::view::stream(path).is_some() {

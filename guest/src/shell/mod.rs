@@ -11,6 +11,7 @@ mod redirect;
 mod rewrite;
 mod scan;
 mod syntax;
+mod test;
 mod traps;
 mod wrapped;
 
@@ -143,13 +144,12 @@ pub fn run_bundled(
         copy.map_or(word.clone(), |copy| before.to_owned() + &escape::word(copy.path()))
     });
     let mut options = ExecOptions::new().positional(args);
-    // bashkit streams from a utility only if it is called by its name. These run no commands.
-    let mut text = match name {
-        "cat" | "grep" => {
-            shell.names.registry.remove(name);
-            format!("{name} \"$@\"")
-        }
-        _ => format!("{BUNDLED}{name} \"$@\""),
+    // bashkit streams from a utility only if it is called by its name. This one runs no commands.
+    let mut text = if name == "grep" {
+        shell.names.registry.remove(name);
+        format!("{name} \"$@\"")
+    } else {
+        format!("{BUNDLED}{name} \"$@\"")
     };
     match feed {
         Feed::Nothing => {}
@@ -221,6 +221,8 @@ struct Shell {
     contents: Contents,
     /// Whether it runs one of bashkit's utilities, and not a script.
     is_utility: bool,
+    /// Whether it may read a file in order to run it. Of the utilities, only `find` does.
+    runs_files: bool,
     view: Arc<View>,
     names: Arc<CommandNames>,
     pipes: Mutex<OwnedPipes>,
@@ -235,6 +237,7 @@ impl Shell {
         let registry = BuiltinRegistry::new();
         let mut built = None;
         let is_utility = utility.is_some();
+        let runs_files = utility.is_none_or(|name| name == "find");
         let shell = Arc::new_cyclic(|shell: &Weak<Self>| {
             let names =
                 Arc::new(CommandNames::new(shell.clone(), job.process.clone(), registry.clone()));
@@ -257,10 +260,21 @@ impl Shell {
             let job = Job { stop: job.stop.child_with(bash.cancellation_token()), ..job.clone() };
             let pipes = Mutex::default();
             let ended = watch::Sender::new(None);
-            Self { job, contents, is_utility, view, names, pipes, ending: Mutex::default(), ended }
+            Self {
+                job,
+                contents,
+                is_utility,
+                runs_files,
+                view,
+                names,
+                pipes,
+                ending: Mutex::default(),
+                ended,
+            }
         });
         builtins::register(&shell);
         redirect::register(&shell);
+        test::register(&shell);
         traps::register(&shell);
         wrapped::register(&shell);
         (shell, built.unwrap_or_default())
@@ -316,10 +330,7 @@ impl Shell {
     /// Returns a function that unescapes bashkit's output and writes it to `stream`.
     fn sink<'a>(&'a self, stream: &'a File) -> impl FnMut(&[u8]) -> io::Result<()> + Send + 'a {
         let mut splitter = CharacterSplitter::default();
-        move |chunk| match self.contents {
-            Contents::Bytes => write_all(stream, chunk),
-            _ => write_all(stream, &escape::decode(splitter.next(chunk))),
-        }
+        move |chunk| write_all(stream, &escape::decode(splitter.next(chunk)))
     }
 
     /// Resolves when background jobs have outlived the script by `LINGER`. They are part of this process, whose caller

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
+use bulkhead_proto::text;
 use bulkhead_proto::v1::file_call::Purpose;
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
@@ -12,7 +13,7 @@ use rustix::fs::FileType;
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use super::streams::{is_input, or_input, source};
-use super::{for_each_operand, join_path};
+use super::{file_path, for_each_operand, join_path};
 use crate::escape;
 use crate::files::kind;
 use crate::job::{CHUNK, Job};
@@ -24,7 +25,7 @@ const GZIP_MAGIC: &[u8] = &[0x1F, 0x8B];
 fn target<'a>(job: &'a Job, word: &str, mode: u32) -> io::Result<BufWriter<Box<dyn Write + 'a>>> {
     let target: Box<dyn Write> = match word {
         "-" | "/dev/stdout" => Box::new(job.output()),
-        _ => Box::new(job.files().open(&job.path(word), Purpose::Replace, mode & 0o777)?),
+        _ => Box::new(job.files().open(&file_path(job, word)?, Purpose::Replace, mode & 0o777)?),
     };
     Ok(BufWriter::with_capacity(CHUNK, target))
 }
@@ -56,6 +57,13 @@ pub fn gzip(job: &Job, args: &[String]) -> io::Result<i32> {
         };
         let found = (name != "-").then(|| files.stat(&job.path(word), true)).transpose()?;
         if found.is_some()
+            && !parsed.has("f")
+            && kind(&files.stat(&job.path(word), false)?) != FileType::RegularFile
+        {
+            return Err(io::Error::other("not a regular file"));
+        } else if found.is_some() && !parsed.has("df") && word.ends_with(".gz") {
+            return Err(io::Error::other("already has .gz suffix"));
+        } else if found.is_some()
             && !parsed.has("f")
             && files.quietly().stat(&job.path(&name), false).is_ok()
         {
@@ -165,6 +173,10 @@ impl Tar<'_> {
         let mut status = 0;
         let words: Vec<_> = words.iter().filter(|word| !self.is_excluded(word)).cloned().collect();
         let failed = for_each_operand(self.job, "tar:", &words, |word| {
+            if word.split('/').any(|name| name == "..") {
+                return Err(unsupported("`..` in a member's name"));
+            }
+            let word = Some(word.trim_end_matches('/')).filter(|it| !it.is_empty()).unwrap_or(word);
             let (path, found) = files.find(&self.job.path(word), false)?;
             if self.archive_path.as_ref() == Some(&path) {
                 return Ok(());
@@ -178,7 +190,7 @@ impl Tar<'_> {
             let shown =
                 if kind(&found) == FileType::Directory { join_path(word, "") } else { word.into() };
             let name =
-                escape::path(if shown == "/" { "./" } else { shown.trim_start_matches('/') });
+                escape::decode(if shown == "/" { "./" } else { shown.trim_start_matches('/') });
             match (self.parsed.has("v"), self.archive_path.is_some()) {
                 (true, true) => self.job.print(&format!("{shown}\n"))?,
                 (true, false) => self.job.print_error(&shown),
@@ -188,15 +200,15 @@ impl Tar<'_> {
                 FileType::RegularFile => {
                     let bytes = files.read(&path)?;
                     header.set_size(bytes.len() as u64);
-                    builder.append_data(&mut header, name, &bytes[..])
+                    append(builder, header, &name, &[], &bytes)
                 }
                 FileType::Symlink => {
                     header.set_entry_type(EntryType::Symlink);
-                    builder.append_link(&mut header, name, files.read_link(&path)?)
+                    append(builder, header, &name, &text::bytes(files.read_link(&path)?), &[])
                 }
                 FileType::Directory => {
                     header.set_entry_type(EntryType::Directory);
-                    builder.append_data(&mut header, name, io::empty())?;
+                    append(builder, header, &name, &[], &[])?;
                     let entries = files.list(&path)?.into_iter();
                     let children: Vec<_> =
                         entries.map(|it| join_path(word, &escape::word(it.0))).collect();
@@ -326,6 +338,32 @@ impl Tar<'_> {
         }
         Ok(())
     }
+}
+
+/// Adds a member with exactly these names. The library's own way would drop a leading `./`.
+fn append(
+    builder: &mut Builder<&mut dyn Write>,
+    mut header: Header,
+    name: &[u8],
+    link: &[u8],
+    data: &[u8],
+) -> io::Result<()> {
+    let fields = header.as_old_mut();
+    for (field, value, long_type) in [
+        (&mut fields.linkname, link, EntryType::GNULongLink),
+        (&mut fields.name, name, EntryType::GNULongName),
+    ] {
+        field.iter_mut().zip(value).for_each(|(slot, byte)| *slot = *byte);
+        if value.len() > field.len() {
+            let mut long = Header::new_gnu();
+            long.set_entry_type(long_type);
+            long.set_mode(0o644);
+            long.set_size(value.len() as u64 + 1);
+            append(builder, long, b"././@LongLink", &[], &[value, b"\0"].concat())?;
+        }
+    }
+    header.set_cksum();
+    builder.append(&header, data)
 }
 
 /// A step of extraction that waits until all the files have been written.

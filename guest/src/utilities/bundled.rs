@@ -1,79 +1,45 @@
-//! Runs bashkit's utilities. A table says of each whether it takes text or bytes, whether it will
-//! read standard input, and which options it would ignore.
+//! Runs bashkit's utilities. These walk folders, or their programs name files and commands, so the host's cannot be
+//! fed. What bashkit would get wrong is rewritten or refused first.
 
 use std::io;
 
 use rustix::fs::FileType;
 
+use super::streams::is_input;
+use super::{find, sed};
 use crate::escape;
 use crate::files::read_whole;
 use crate::job::Job;
-use crate::notice::unsupported;
+use crate::notice::{self, unsupported};
 use crate::options::Options;
 use crate::shell::{Feed, run_bundled};
-use crate::view::Contents::{self, Bytes, EachByte, Escaped};
-use crate::view::stream;
+use crate::view::Contents;
 
-/// When standard input is read, besides when an operand names it.
-#[derive(Clone, Copy)]
-enum Reads {
-    Never,
-    WithoutFiles,
-    /// The first operand is a program or a pattern, unless one of these options gives that.
-    AfterProgram(&'static str),
-}
-use Reads::{AfterProgram, Never, WithoutFiles};
+/// The status for a path that leads nowhere. To `grep`, 1 would mean that nothing matched.
+const TROUBLE: i32 = 2;
 
-/// Each row has the utilities' names, how their data is encoded, when they read standard input, the
-/// letters that take a value, and the options to refuse.
+/// Each row has the utilities' names, the letters and the long options that take a value, and the options to refuse.
 #[rustfmt::skip]
-const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
-    ("[ basename dirname echo expr false printf pwd test true", Escaped, Never, "", ""),
-    ("find rmdir tree unlink", Escaped, Never, "", ""),
-    ("du", Escaped, Never, "Bdt", ""),
-    ("touch", Bytes, Never, "drt", "ah"),
-    ("truncate", Bytes, Never, "rs", ""),
-    ("install", Bytes, Never, "gmot", "gops --group --owner --preserve-timestamps --strip"),
-    ("awk gawk mawk nawk", Escaped, AfterProgram("f"), "Ffv", ""),
-    ("grep egrep fgrep", Escaped, AfterProgram("ef"), "ABCDdefm", ""),
-    ("rg", Escaped, AfterProgram("ef --files"), "ABCEMTdefgjmrt", "--pre"),
-    ("sed", Escaped, AfterProgram("ef"), "efl", ""),
-    ("jq", Escaped, AfterProgram(""), "L", ""),
-    ("comm join", EachByte, Never, "", ""),
-    ("cmp", Bytes, Never, "in", ""),
-    ("column", Escaped, WithoutFiles, "Ncos", ""),
-    ("cut", Escaped, WithoutFiles, "bcdf", ""),
-    ("expand unexpand", Escaped, WithoutFiles, "t", ""),
-    ("fmt fold", Escaped, WithoutFiles, "gpw", ""),
-    ("nl", EachByte, WithoutFiles, "bdfhilnsvw", ""),
-    ("numfmt", Escaped, WithoutFiles, "d", ""),
-    ("paste", Escaped, WithoutFiles, "d", ""),
-    ("tsort", EachByte, WithoutFiles, "", ""),
-    ("factor rev", Escaped, WithoutFiles, "", ""),
-    ("shuf", Escaped, WithoutFiles, "ino", ""),
-    ("sort", Escaped, WithoutFiles, "STkot", ""),
-    ("tac", Escaped, WithoutFiles, "s", ""),
-    ("uniq", Escaped, WithoutFiles, "fsw", ""),
-    ("tail", Bytes, WithoutFiles, "cns", "Ff --follow"),
-    ("wc", Bytes, WithoutFiles, "", ""),
-    ("b2sum cksum md5sum sha1sum sha224sum sha256sum sha384sum sha512sum", Bytes, WithoutFiles, "al", ""),
-    ("shasum sum", Bytes, WithoutFiles, "a", ""),
-    ("base32 base64 basenc", Bytes, WithoutFiles, "w", ""),
-    ("od", Bytes, WithoutFiles, "ANSjt", ""),
-    ("hexdump", Bytes, WithoutFiles, "efns", ""),
-    ("xxd", Bytes, WithoutFiles, "cglos", "r"),
-    ("strings", Bytes, WithoutFiles, "nt", ""),
-    ("split", EachByte, WithoutFiles, "Cablnt", "Cbn --bytes --number"),
-    ("dd", Bytes, Never, "", ""),
-];
-
-/// The long options whose value may be the next word, which must not be mistaken for a file.
-#[rustfmt::skip]
-const LONGS: &[&str] = &[
-    "--after-context=", "--before-context=", "--bytes=", "--characters=", "--context=",
-    "--delimiter=", "--exclude=", "--exclude-dir=", "--expression:e", "--field-separator=",
-    "--fields=", "--file:f", "--glob=", "--include=", "--indent=", "--key=", "--lines=",
-    "--max-count=", "--max-depth=", "--regexp:e", "--replace=", "--sort=", "--type=", "--width=",
+const TABLE: &[(&str, &str, &[&str], &str)] = &[
+    ("awk gawk mawk nawk", "Fefv", &["--assign:v", "--field-separator:F", "--file:f", "--source:e"],
+        "MSbn --bignum --characters-as-bytes --non-decimal-data --sandbox"),
+    ("du", "Bdt", &["--exclude=", "--max-depth:d"], ""),
+    ("find", "", &[], ""),
+    ("grep egrep fgrep", "ABCDdefm", &[
+        "--after-context:A", "--before-context:B", "--binary-files=", "--context:C", "--devices:D", "--directories:d",
+        "--exclude=", "--exclude-dir=", "--exclude-from=", "--file:f", "--group-separator=", "--include=", "--label=",
+        "--max-count:m", "--regexp:e",
+    ], "T --initial-tab"),
+    ("pwd", "", &[], "L"),
+    ("rg", "ABCEMTdefgjmrt", &[
+        "--after-context:A", "--before-context:B", "--color=", "--colors=", "--context:C", "--context-separator=",
+        "--dfa-size-limit=", "--encoding:E", "--engine=", "--field-context-separator=", "--field-match-separator=",
+        "--file:f", "--glob:g", "--iglob=", "--ignore-file=", "--max-columns:M", "--max-count:m", "--max-depth:d",
+        "--max-filesize=", "--maxdepth:d", "--path-separator=", "--regex-size-limit=", "--regexp:e", "--replace:r",
+        "--sort=", "--sortr=", "--threads:j", "--type:t", "--type-add=", "--type-clear=", "--type-not:T",
+    ], "--pre"),
+    ("sed", "efl", &[], "--debug --posix"),
+    ("tree", "IL", &[], ""),
 ];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -82,94 +48,172 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 
 pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
     let row = TABLE.iter().find(|(names, ..)| names.split(' ').any(|it| it == name));
-    let &(_, contents, reads, valued, refused) = row.ok_or_else(|| unsupported(name))?;
+    let &(_, valued, longs, refused) = row.ok_or_else(|| unsupported(name))?;
     let with = |option: &str| [&[option.to_owned()], args].concat();
-    match name {
+    let mut args = match name {
         "egrep" => return run(job, "grep", &with("-E")),
         "fgrep" => return run(job, "grep", &with("-F")),
-        "find" => args.iter().try_for_each(|word| refuse_invented_fields(word, args))?,
-        _ => {}
+        "rg" => with_folders_excluded(args),
+        "sed" => sed::arguments(job, args)?,
+        _ => args.to_vec(),
+    };
+    let parsed = Options::parse(&args, valued, longs).unwrap_or_default().refuse_any(refused)?;
+    let is_awk = name.ends_with("awk");
+    let has_program = is_awk || matches!(name, "grep" | "rg" | "sed");
+    let mut files: Vec<&str> = parsed.operands.iter().map(String::as_str).collect();
+    let mut program = parsed.value("e").unwrap_or_default();
+    if name == "find" {
+        find::check(&args)?;
+        files = find::starting_points(&args);
+    } else if has_program && !parsed.has("ef --files") && !files.is_empty() {
+        program = files.remove(0);
     }
-    let args = &if name == "sed" { super::sed::arguments(job, args)? } else { args.to_vec() };
-    let parsed = Options::parse(&without_variables(name, args), valued, LONGS).unwrap_or_default();
-    let parsed = parsed.refuse_any(refused)?;
-    let feed = match (reads_input(job, name, reads, &parsed), name) {
+    files.retain(|word| !is_awk || !is_ignored_by_awk(word));
+    for word in &files {
+        if let Err(error) = check_path(job, word, name == "rg" && parsed.has("--files"))? {
+            job.print_error(&format!("{name}: {word}: {}", notice::reason(&error)));
+            return Ok(TROUBLE);
+        }
+    }
+    let reads_input = has_program && reads_input(job, name, &parsed, program, &files);
+    let counts_bytes = name != "rg" && matches!(job.variable("LC_ALL"), Some("C" | "POSIX"));
+    refuse_combinations(name, &parsed, reads_input, counts_bytes)?;
+
+    let mut job = job.clone();
+    let has_times = if is_awk {
+        program.contains("strftime") || program.contains("mktime")
+    } else {
+        name == "find" && find::has_local_times(&args)
+    };
+    let is_utc = job
+        .variable("TZ")
+        .map_or(chrono::Local::now().offset().local_minus_utc() == 0, |zone| zone == "UTC");
+    if has_times && !is_utc {
+        notice::say(&format!("{name}: dates and times are in UTC under the portable engine"));
+        job.env.insert("TZ".into(), "UTC".into());
+    } else if name == "du" {
+        notice::say(
+            "du: the portable engine adds up the lengths of files, and cannot count their blocks",
+        );
+    }
+    let contents = if has_program && counts_bytes { Contents::EachByte } else { Contents::Escaped };
+    if contents == Contents::EachByte {
+        let is_perl = name == "grep" && parsed.has("P --perl-regexp");
+        args = args.iter().map(|word| as_bytes(word, is_perl)).collect();
+    }
+    let feed = match (reads_input, name) {
         (false, _) => Feed::Nothing,
         (true, "grep") => Feed::Stream,
         (true, _) => Feed::Whole(read_whole(job.input())?),
     };
-    let contents = match name {
-        "cut" if parsed.has("b --bytes") => EachByte,
-        _ => contents,
-    };
-    let as_data = |word: &String| match contents {
-        EachByte => escape::encode_each(&escape::decode(word)),
-        _ => word.clone(),
-    };
-    run_bundled(job, name, &args.iter().map(as_data).collect::<Vec<_>>(), contents, feed)
+    run_bundled(&job, name, &args, contents, feed)
 }
 
-/// bashkit's `find` makes up owners, inodes, blocks and all times but that of modification.
-fn refuse_invented_fields(word: &str, args: &[String]) -> io::Result<()> {
-    #[rustfmt::skip]
-    let invented = [
-        "-amin", "-anewer", "-atime", "-cmin", "-cnewer", "-ctime", "-fls", "-gid", "-group", "-inum",
-        "-ls", "-nogroup", "-nouser", "-samefile", "-uid", "-user",
-    ];
-    let is_format = args.windows(2).any(|pair| pair == ["-printf", word]);
-    let mut fields = word.split("%%").flat_map(|part| part.split('%').skip(1));
-    let is_invented = |field: &str| {
-        let field = field.trim_start_matches(|c: char| c.is_ascii_digit() || "-+#. ".contains(c));
-        field.starts_with(|letter| "ABCDFGSUabcgiknu".contains(letter))
-    };
-    if invented.contains(&word) || (is_format && fields.any(is_invented)) {
-        Err(unsupported(&format!("`{word}`")))
-    } else {
-        Ok(())
-    }
+fn refuse_combinations(
+    name: &str,
+    parsed: &Options,
+    reads_input: bool,
+    counts_bytes: bool,
+) -> io::Result<()> {
+    let names_its_files =
+        "Hl --files-with-matches --files-without-match --json --vimgrep --with-filename";
+    Err(unsupported(match name {
+        "grep" if matches!(parsed.value("--color --colour"), Some("always" | "force" | "yes")) => {
+            "colour"
+        }
+        // bashkit would count the bytes of an escape.
+        "grep" if parsed.has("b --byte-offset") && (counts_bytes || parsed.has("a --text")) => {
+            "-b on binary data"
+        }
+        "rg" if reads_input && parsed.has(names_its_files) => "naming standard input in the output",
+        "rg" if parsed.has("--column --vimgrep") && parsed.has("N --no-line-number") => {
+            "a column without its line"
+        }
+        _ => return Ok(()),
+    }))
 }
 
-/// Drops `jq`'s options that take two values, which `Options` cannot parse.
-fn without_variables(name: &str, args: &[String]) -> Vec<String> {
-    let mut kept = Vec::new();
-    let mut words = args.iter();
-    while let Some(word) = words.next() {
-        match (name, word.as_str()) {
-            ("jq", "--arg" | "--argjson" | "--rawfile" | "--slurpfile") => _ = words.nth(1),
-            _ => kept.push(word.clone()),
+/// Rewrites a word for data in which each byte is a character. A Perl pattern may name such a byte as `\xe9`.
+fn as_bytes(word: &str, is_perl: bool) -> String {
+    let mut pieces = word.split("\\x");
+    let mut bytes = escape::decode(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let byte = piece.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok());
+        match (byte, piece.get(2..)) {
+            (Some(byte @ 0x80..), Some(rest)) if is_perl => {
+                bytes.extend([vec![byte], escape::decode(rest)].concat())
+            }
+            _ => bytes.extend(escape::decode(format!("\\x{piece}"))),
         }
     }
-    kept
+    escape::encode_each(&bytes)
+}
+
+/// bashkit's `rg` matches `-g '!NAME'` only against files. So a pattern is added for all that is in such a folder.
+fn with_folders_excluded(args: &[String]) -> Vec<String> {
+    let mut all = Vec::new();
+    let mut before = "";
+    for word in args {
+        all.push(word.clone());
+        let attached = word.split_once('=').filter(|(option, _)| option.starts_with("--"));
+        let short =
+            word.strip_prefix("-g").filter(|glob| !glob.is_empty()).map(|glob| ("-g", glob));
+        let (option, glob) = attached.or(short).unwrap_or((before, word));
+        before = word;
+        let Some(folder) = glob.strip_prefix('!').map(|folder| folder.trim_end_matches('/')) else {
+            continue;
+        };
+        if matches!(option, "-g" | "--glob" | "--iglob") && !folder.ends_with("**") {
+            let above = if folder.contains('/') { "" } else { "**/" };
+            all.extend([option.to_owned(), format!("!{above}{folder}/**")]);
+        }
+    }
+    all
+}
+
+/// bashkit simplifies a path as text. So it takes `''` for the working folder and `file/` for the file, and it takes
+/// out `..` before it follows a link. The inner error is why the path leads nowhere.
+fn check_path(job: &Job, word: &str, must_exist: bool) -> io::Result<io::Result<()>> {
+    let is_simplified =
+        word.is_empty() || word.ends_with('/') || word.ends_with("/.") || word.contains("/..");
+    if !is_simplified && !must_exist {
+        return Ok(Ok(()));
+    }
+    let find =
+        |path: &std::path::Path| job.files().quietly().find(path, true).map(|(path, _)| path);
+    let simplified = bashkit::normalize_path(&job.cwd.join(escape::path(word)));
+    match (find(&job.path(word)), find(&simplified).ok()) {
+        (Ok(real), taken) if Some(&real) != taken.as_ref() => Err(unsupported("`..` after a link")),
+        (Err(error), taken)
+            if taken.is_some() || (must_exist && error.kind() == io::ErrorKind::NotFound) =>
+        {
+            Ok(Err(error))
+        }
+        _ => Ok(Ok(())),
+    }
+}
+
+/// Whether an operand of `awk` is empty or sets a variable.
+fn is_ignored_by_awk(word: &str) -> bool {
+    let is_name = |name: &str| name.chars().all(|it| it == '_' || it.is_ascii_alphanumeric());
+    word.is_empty() || word.split_once('=').is_some_and(|(name, _)| is_name(name))
 }
 
 /// Whether the utility will read standard input. bashkit must be given that beforehand, and reading
 /// it in vain could block.
-fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
-    let is_input = |word: &String| word == "-" || stream(word.as_ref()) == Some(0);
-    let values = parsed.options.iter().filter(|(name, _)| name == "f").map(|(_, value)| value);
-    let is_named = parsed.operands.iter().chain(values).any(is_input);
-    let mut files = parsed.operands.iter();
-    let program = match reads {
-        AfterProgram(options) if !parsed.has(options) => files.next().map_or("", String::as_str),
-        _ => "",
-    };
-    if parsed.has("--help --version") {
-        return false;
-    }
-    match (name, reads) {
-        ("[" | "basename" | "dirname" | "echo" | "expr" | "printf" | "test", _) => false,
-        ("dd", _) => !files.any(|word| word.starts_with("if=") && word != "if=/dev/stdin"),
+fn reads_input(job: &Job, name: &str, parsed: &Options, program: &str, files: &[&str]) -> bool {
+    let values =
+        parsed.options.iter().filter(|(name, _)| name == "f").map(|(_, value)| value.as_str());
+    let is_named = files.iter().copied().chain(values).any(is_input);
+    match name {
+        _ if parsed.has("--help --version") => false,
         _ if is_named => true,
-        ("awk" | "gawk" | "mawk" | "nawk", _) => {
-            files.all(|word| word.contains('=')) && !is_only_begin_block(program)
-        }
-        ("grep", _) if parsed.has("Rr --recursive") => false,
-        ("jq", _) if parsed.has("n --null-input") && !program.contains("input") => false,
-        ("jq", _) if parsed.has("--args --jsonargs") => true,
-        ("rg", _) => files.len() == 0 && !parsed.has("--files --type-list") && is_searchable(job),
-        ("shuf", _) if parsed.has("ei --echo --input-range") => false,
-        (_, Never) => false,
-        (_, WithoutFiles | AfterProgram(_)) => files.len() == 0,
+        "grep" => files.is_empty() && !parsed.has("Rr --dereference-recursive --recursive"),
+        "rg" => files.is_empty() && !parsed.has("--files --type-list") && is_searchable(job),
+        _ if program.contains("/dev/stdin") => true,
+        "sed" => files.is_empty(),
+        _ if program.contains("getline") && program.contains("\"-\"") => true,
+        _ => files.is_empty() && !is_only_begin_block(program),
     }
 }
 

@@ -43,7 +43,7 @@ fn change(job: &Job, mode: &str, words: &[String], is_recursive: bool) -> io::Re
 
 /// Applies an octal or symbolic mode, such as `755` or `u+x,go-w`. Returns `None` if `text` is
 /// neither.
-fn apply_mode(text: &str, mut mode: u32, is_folder: bool, umask: u32) -> Option<u32> {
+pub fn apply_mode(text: &str, mut mode: u32, is_folder: bool, umask: u32) -> Option<u32> {
     if text.starts_with(|c: char| c.is_ascii_digit()) {
         return u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
     }

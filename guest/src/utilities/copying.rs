@@ -7,7 +7,8 @@ use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::{for_each_operand, join_path};
+use super::chmod::apply_mode;
+use super::{file_path, for_each_operand, join_path};
 use crate::escape;
 use crate::files::{is_folder, kind};
 use crate::job::{Job, base_name};
@@ -24,6 +25,12 @@ const LONGS: &[&str] = &[
 /// Examines a file without showing a denial.
 fn probe(job: &Job, word: &str, follow: bool) -> Option<Attributes> {
     job.files().quietly().stat(&job.path(word), follow).ok()
+}
+
+/// Whether a word such as `link/` names a link's folder. The file calls would act on the link.
+fn is_link_with_slash(job: &Job, word: &str) -> bool {
+    let is_link = |found: Attributes| kind(&found) == FileType::Symlink;
+    word.ends_with('/') && probe(job, word.trim_end_matches('/'), false).is_some_and(is_link)
 }
 
 fn operands(parsed: &Options) -> io::Result<&[String]> {
@@ -143,7 +150,16 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
 pub fn mv(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "t", LONGS)?.allow_only("Tfntuv")?;
     for_each_source(job, "mv: cannot move", &parsed, true, |from, to| {
-        if is_kept(&parsed, &job.files().stat(&job.path(from), false)?, probe(job, to, false)) {
+        let (source, found) = job.files().find(&job.path(from), false)?;
+        let old = job.files().quietly().find(&job.path(to), false).ok();
+        let followed = job.files().quietly().find(&source, true).map_or(source.clone(), |it| it.0);
+        if parsed.has("n") && old.is_some() {
+            return Ok(());
+        } else if old.as_ref().is_some_and(|(path, _)| *path == source || *path == followed) {
+            return Err(io::Error::other(format!("it and '{to}' are the same file")));
+        } else if is_link_with_slash(job, from) || is_link_with_slash(job, to) {
+            return Err(Errno::NOTDIR.into());
+        } else if is_kept(&parsed, &found, old.map(|(_, old)| old)) {
             return Ok(());
         }
         job.files().rename(&job.path(from), &job.path(to))?;
@@ -158,12 +174,12 @@ pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
     }
     for_each_source(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
         let files = job.files();
-        let link = job.path(to);
+        let link = file_path(job, to)?;
         let make = |link: &std::path::Path| {
             if parsed.has("s") {
                 files.symlink(&escape::path(from), link)
             } else {
-                files.hard_link(&job.path(from), link)
+                files.hard_link(&file_path(job, from)?, link)
             }
         };
         if parsed.has("f")
@@ -190,6 +206,91 @@ pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
     })
 }
 
+pub fn link(job: &Job, args: &[String]) -> io::Result<i32> {
+    let [from, to] = &Options::parse(args, "", &[])?.allow_only("")?.operands[..] else {
+        return Err(io::Error::other("two operands are needed"));
+    };
+    job.files().hard_link(&file_path(job, from)?, &file_path(job, to)?).map(|()| 0)
+}
+
+pub fn install(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed =
+        Options::parse(args, "mt", &[LONGS, &["--mode:m"]].concat())?.allow_only("DTcdmt")?;
+    let mode = apply_mode(parsed.value("m").unwrap_or("755"), 0, parsed.has("d"), 0);
+    let mode = mode.ok_or_else(|| io::Error::other("invalid mode"))?;
+    let files = job.files().with_umask(0o022);
+    if parsed.has("d") {
+        return for_each_operand(
+            job,
+            "install: cannot create directory",
+            operands(&parsed)?,
+            |word| {
+                files.make_folders(&job.path(word))?;
+                files.set_mode(&job.path(word), mode)
+            },
+        );
+    } else if let Some(folder) = parsed.value("t").filter(|_| parsed.has("D")) {
+        files.make_folders(&job.path(folder))?;
+    }
+    for_each_source(job, "install: cannot install", &parsed, true, |from, to| {
+        let (source, found) = files.find(&job.path(from), true)?;
+        let target = job.path(to);
+        if is_folder(&found) {
+            return Err(Errno::ISDIR.into());
+        }
+        // The source is opened first, so that the old file stays if that is refused.
+        let mut content =
+            io::BufReader::with_capacity(1 << 20, files.open(&source, Purpose::Read, 0)?);
+        match files.quietly().find(&target, false) {
+            Ok((old, _)) if old == source => {
+                return Err(io::Error::other(format!("it and '{to}' are the same file")));
+            }
+            Ok(_) => files.remove_file(&target)?,
+            Err(_) if parsed.has("D") => files.make_folders(target.parent().unwrap_or(&target))?,
+            Err(_) => {}
+        }
+        io::copy(&mut content, &mut files.open(&target, Purpose::Replace, 0o600)?)?;
+        files.set_mode(&target, mode)
+    })
+}
+
+pub fn unlink(job: &Job, args: &[String]) -> io::Result<i32> {
+    let operands = Options::parse(args, "", &[])?.allow_only("")?.operands;
+    if operands.len() != 1 {
+        return Err(io::Error::other("one operand is needed"));
+    }
+    for_each_operand(job, "unlink: cannot unlink", &operands, |word| {
+        job.files().remove_file(&file_path(job, word)?)
+    })
+}
+
+pub fn rmdir(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "", &["--parents:p", "--verbose:v"])?;
+    let parsed = parsed.allow_only("pv --ignore-fail-on-non-empty")?;
+    for_each_operand(job, "rmdir: failed to remove", operands(&parsed)?, |mut word| {
+        loop {
+            print_if_verbose(job, &parsed, format!("rmdir: removing directory, '{word}'"))?;
+            let trimmed = word.trim_end_matches('/');
+            if base_name(trimmed) == "." {
+                return Err(Errno::INVAL.into());
+            }
+            match job.files().remove_folder(&job.path(word)) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::DirectoryNotEmpty
+                        && parsed.has("--ignore-fail-on-non-empty") =>
+                {
+                    return Ok(());
+                }
+                removed => removed?,
+            }
+            match trimmed.rsplit_once('/') {
+                Some((parent, _)) if parsed.has("p") && !parent.is_empty() => word = parent,
+                _ => return Ok(()),
+            }
+        }
+    })
+}
+
 pub fn rm(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", LONGS)?.allow_only("Rdfrv")?;
     remove(job, &parsed, if parsed.has("f") { &parsed.operands } else { operands(&parsed)? })
@@ -202,7 +303,13 @@ fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
     let failed = for_each_operand(job, "rm: cannot remove", words, |word| {
         let path = job.path(word);
         let found = match files.stat(&path, false) {
-            Err(error) if parsed.has("f") && error.kind() == io::ErrorKind::NotFound => {
+            Err(error)
+                if parsed.has("f")
+                    && matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                    ) =>
+            {
                 return Ok(());
             }
             found => found?,
@@ -231,13 +338,22 @@ fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
 pub fn mkdir(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "m", &[LONGS, &["--mode:m", "--parents:p"]].concat())?
         .allow_only("mpv")?;
-    let mode = parsed.value("m").map(|mode| u32::from_str_radix(mode, 8)).transpose();
-    let mode = mode.map_err(|_| unsupported("a mode that is not octal"))?;
+    let mode = parsed.value("m").map(|mode| apply_mode(mode, 0o777, true, job.umask));
+    let mode = mode.map(|mode| mode.ok_or_else(|| io::Error::other("invalid mode"))).transpose()?;
+    let is_there = |word: &str| probe(job, word, true).is_some_and(|found| is_folder(&found));
     for_each_operand(job, "mkdir: cannot create directory", operands(&parsed)?, |word| {
         let path = job.path(word);
         if parsed.has("p") {
+            let parents =
+                word.trim_end_matches('/').match_indices('/').filter_map(|(at, _)| word.get(..at));
+            for parent in
+                parents.filter(|parent| parsed.has("v") && !parent.is_empty() && !is_there(parent))
+            {
+                job.files().make_folder(&job.path(parent), 0o777)?;
+                print_if_verbose(job, &parsed, format!("mkdir: created directory '{parent}'"))?;
+            }
             job.files().make_folders(path.parent().unwrap_or(&path))?;
-            if probe(job, word, true).is_some_and(|found| is_folder(&found)) {
+            if is_there(word) {
                 return Ok(());
             }
         }
@@ -253,6 +369,9 @@ pub fn mktemp(job: &Job, args: &[String]) -> io::Result<i32> {
     let template = parsed.operands.first().map_or("tmp.XXXXXXXXXX", String::as_str);
     let end = template.rfind("XXX").map(|at| at + 3);
     let (start, tail) = template.split_at(end.ok_or_else(|| io::Error::other("too few X's"))?);
+    if parsed.operands.len() > 1 || (parsed.has("--suffix") && !tail.is_empty()) {
+        return Err(io::Error::other("one template is needed, which with --suffix must end in X"));
+    }
     let stem = start.trim_end_matches('X');
     let folder = parsed.value("p --tmpdir").filter(|folder| !folder.is_empty());
     let folder = folder.or(job.variable("TMPDIR")).unwrap_or("/tmp");

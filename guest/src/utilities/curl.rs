@@ -1,14 +1,12 @@
 //! Runs the host's curl, which cannot see the project. Each file that it is to read is copied to a
 //! temporary folder first, and each that it writes is copied back when it ends.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use bulkhead_proto::v1::file_call::Purpose;
-
 use super::host;
+use super::staging::{copy_out, private_folder};
 use crate::escape;
 use crate::job::{Job, base_name};
 use crate::notice::{self, unsupported};
@@ -160,7 +158,7 @@ impl Staging<'_> {
 }
 
 pub fn curl(job: &Job, args: &[String]) -> io::Result<i32> {
-    let folder = tempfile::tempdir()?;
+    let folder = private_folder()?;
     // The files that `-O` names are written here.
     let cwd = folder.path().join("cwd");
     fs::create_dir(&cwd)?;
@@ -171,21 +169,17 @@ pub fn curl(job: &Job, args: &[String]) -> io::Result<i32> {
         }
         staged => staged?,
     };
-    let staged = staged.iter().map(|word| OsString::from(escape::path(word))).collect();
-    let mut status = host::run(job, "curl", staged, &cwd)?;
+    let mut status = host::run(job, "curl", &staged, &cwd)?;
     for entry in cwd.read_dir()? {
         let entry = entry?;
         staging.written.push((entry.path(), escape::word(entry.file_name())));
     }
-    for (place, word) in staging.written {
-        let Ok(source) = File::open(place) else { continue };
+    for (place, word) in staging.written.into_iter().filter(|(place, _)| place.exists()) {
         let path = job.path(&word);
         let folders =
             if args.iter().any(|it| it == "--create-dirs") { path.parent() } else { None };
-        let copied = folders.map_or(Ok(()), |it| job.files().make_folders(it)).and_then(|()| {
-            let mut target = job.files().open(&path, Purpose::Replace, 0o666)?;
-            io::copy(&mut io::BufReader::with_capacity(1 << 20, source), &mut target)
-        });
+        let made = folders.map_or(Ok(()), |it| job.files().make_folders(it));
+        let copied = made.and_then(|()| copy_out(job, &place, &word));
         if let Err(error) = copied {
             job.print_error(&format!("curl: ({WRITE_ERROR}) {word}: {}", notice::reason(&error)));
             status = WRITE_ERROR;

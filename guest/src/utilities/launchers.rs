@@ -30,6 +30,9 @@ pub fn env(job: &Job, args: &[String]) -> io::Result<i32> {
         job.env.clear();
     }
     for (_, name) in parsed.options.iter().filter(|(option, _)| option == "u") {
+        if name.is_empty() || name.contains('=') {
+            return Err(io::Error::other(format!("cannot unset '{name}'")));
+        }
         job.env.remove(name);
     }
     while let Some((name, value)) = words.peek().and_then(|word| word.split_once('=')) {
@@ -44,7 +47,9 @@ pub fn env(job: &Job, args: &[String]) -> io::Result<i32> {
         job.files().enter(&job.cwd)?;
     }
     let words: Vec<String> = words.cloned().collect();
-    if !words.is_empty() {
+    if !words.is_empty() && parsed.has("0") {
+        return Err(io::Error::other("cannot specify -0 with a command"));
+    } else if !words.is_empty() {
         return launch(&job, &words);
     }
     let end = if parsed.has("0") { '\0' } else { '\n' };
@@ -72,10 +77,13 @@ pub fn which(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &[])?.allow_only("as")?;
     let mut status = 0;
     for name in &parsed.operands {
-        let found = command::search(job, job.variable("PATH"), name);
+        let found =
+            command::search(job, job.variable("PATH"), name).filter(|_| !name.contains('/'));
         let mut found: Vec<_> = found.take(if parsed.has("a") { usize::MAX } else { 1 }).collect();
-        let is_program =
-            || job.files().stat(&job.path(name), true).is_ok_and(|it| it.mode & 0o111 != 0);
+        let is_program = || {
+            let found = job.files().stat(&job.path(name), true);
+            found.is_ok_and(|found| found.mode & 0o111 != 0 && !is_folder(&found))
+        };
         if found.is_empty()
             && (job.process.embedded.contains(name) || (name.contains('/') && is_program()))
         {

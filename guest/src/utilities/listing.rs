@@ -32,6 +32,11 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
     ];
     let mut parsed = Options::parse(args, "", &longs)?
         .allow_only("1AFLRSUadhlprt --color --full-time --group-directories-first --time-style")?;
+    if matches!(parsed.value("--color"), Some("always" | "force" | "yes")) {
+        return Err(unsupported("colour"));
+    } else if parsed.has("l --full-time") {
+        check_time_zone(job)?;
+    }
     if parsed.operands.is_empty() {
         parsed.operands.push(".".into());
     }
@@ -45,7 +50,7 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
         rows.push(Row { name: word.into(), word: word.into(), found });
         Ok(())
     })?;
-    sort(&parsed, &mut rows);
+    sort(job, &parsed, &mut rows);
     let (folders, plain): (Vec<_>, Vec<_>) =
         rows.into_iter().partition(|row| is_folder(&row.found) && !parsed.has("d"));
     print(job, &parsed, &plain)?;
@@ -74,7 +79,7 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
 fn entries(job: &Job, parsed: &Options, folder: &str) -> io::Result<Vec<Row>> {
     let stat = |word: &str| job.files().quietly().stat(&job.path(word), true);
     let mut rows = Vec::new();
-    if parsed.has("a") {
+    if matches!(parsed.last("Aa"), Some(("a", _))) {
         for name in [".", ".."] {
             let word = join_path(folder, name);
             let found =
@@ -86,17 +91,22 @@ fn entries(job: &Job, parsed: &Options, folder: &str) -> io::Result<Vec<Row>> {
         let name = escape::word(name);
         let word = join_path(folder, &name);
         if parsed.has("L") && kind(&found) == FileType::Symlink {
-            found = stat(&word).unwrap_or(found);
+            found = match stat(&word) {
+                Err(_) if parsed.has("FRSlpt --group-directories-first") => {
+                    return Err(unsupported("-L on a link that leads nowhere"));
+                }
+                target => target.unwrap_or(found),
+            };
         }
         if parsed.has("Aa") || !name.starts_with('.') {
             rows.push(Row { name, word, found });
         }
     }
-    sort(parsed, &mut rows);
+    sort(job, parsed, &mut rows);
     Ok(rows)
 }
 
-fn sort(parsed: &Options, rows: &mut [Row]) {
+fn sort(job: &Job, parsed: &Options, rows: &mut [Row]) {
     rows.sort_by(|one, other| one.name.cmp(&other.name));
     match parsed.last("St") {
         Some(("S", _)) => rows.sort_by_key(|row| Reverse(row.found.size)),
@@ -107,7 +117,11 @@ fn sort(parsed: &Options, rows: &mut [Row]) {
         rows.reverse();
     }
     if parsed.has("--group-directories-first") {
-        rows.sort_by_key(|row| !is_folder(&row.found));
+        let target = |row: &Row| job.files().quietly().stat(&job.path(&row.word), true).ok();
+        rows.sort_by_cached_key(|row| {
+            let target = if kind(&row.found) == FileType::Symlink { target(row) } else { None };
+            !is_folder(&target.unwrap_or(row.found))
+        });
     }
 }
 
@@ -162,7 +176,18 @@ fn print(job: &Job, parsed: &Options, rows: &[Row]) -> io::Result<()> {
     job.print(&text)
 }
 
-pub fn full_time(found: &Attributes) -> String {
+/// Times are shown in this process's zone, which a script cannot change.
+fn check_time_zone(job: &Job) -> io::Result<()> {
+    let own = std::env::var("TZ").ok().filter(|zone| !zone.is_empty());
+    let is_utc = job.variable("TZ") == Some("UTC") && Local::now().offset().local_minus_utc() == 0;
+    if is_utc || job.variable("TZ") == own.as_deref() {
+        Ok(())
+    } else {
+        Err(unsupported("changing TZ"))
+    }
+}
+
+fn full_time(found: &Attributes) -> String {
     time(found).format(FULL_TIME).to_string()
 }
 
@@ -225,9 +250,14 @@ pub fn stat(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = parsed.allow_only("Lc --printf")?;
     let format = match parsed.last("c --printf") {
         Some(("c", format)) => format!("{format}\n"),
-        Some((_, format)) => format.replace("\\n", "\n").replace("\\t", "\t").replace("\\0", "\0"),
+        Some((_, format)) => unescaped(format)?,
         None => "  File: %n\n  Size: %s\t%F\nAccess: (%a/%A)\nModify: %y\n".into(),
     };
+    if parsed.operands.is_empty() {
+        return Err(io::Error::other("missing operand"));
+    } else if format.contains("%y") {
+        check_time_zone(job)?;
+    }
     for_each_operand(job, "stat: cannot stat", &parsed.operands, |word| {
         let found = job.files().stat(&job.path(word), parsed.has("L"))?;
         let mut text = String::new();
@@ -249,4 +279,20 @@ pub fn stat(job: &Job, args: &[String]) -> io::Result<i32> {
         }
         job.print(&text)
     })
+}
+
+fn unescaped(format: &str) -> io::Result<String> {
+    let mut text = String::new();
+    let mut characters = format.chars().peekable();
+    while let Some(character) = characters.next() {
+        text.push(match (character == '\\').then(|| characters.next().unwrap_or('\\')) {
+            None => character,
+            Some('\\') => '\\',
+            Some('n') => '\n',
+            Some('t') => '\t',
+            Some('0') if !characters.peek().is_some_and(char::is_ascii_digit) => '\0',
+            Some(other) => return Err(unsupported(&format!("the escape \\{other}"))),
+        });
+    }
+    Ok(text)
 }

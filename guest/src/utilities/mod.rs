@@ -1,7 +1,8 @@
 //! The utilities that run in this process once they are permitted.
 //!
-//! Most are bashkit's. One is written here where bashkit's would invent an answer, ignore options
-//! that agents use, or need all of an endless input.
+//! The host's own program is used wherever it needs no file (`host`) or can be fed its files (`filters`). Those that
+//! search or have a language are bashkit's (`bundled`). Those that change files, run commands or must stream are
+//! written here.
 
 mod archives;
 mod bundled;
@@ -9,20 +10,25 @@ mod chmod;
 mod copying;
 mod curl;
 mod diff;
+mod filters;
+mod find;
 mod host;
 mod launchers;
 mod listing;
 mod patch;
 mod paths;
 mod sed;
+mod staging;
 mod streams;
-mod tr;
+mod touch;
 mod xargs;
 
 use std::io;
+use std::path::PathBuf;
 
 use bulkhead_proto::programs::SHELLS;
 
+use crate::condition;
 use crate::job::Job;
 use crate::notice::{self, unsupported};
 use crate::shell;
@@ -30,16 +36,17 @@ use crate::shell;
 type Utility = fn(&Job, &[String]) -> io::Result<i32>;
 
 const WRITTEN_HERE: &[(&str, Utility)] = &[
+    ("[", |job, args| test(job, "[", args)),
     ("cat", streams::cat),
     ("chmod", chmod::chmod),
     ("cp", copying::cp),
     ("curl", curl::curl),
-    ("diff", diff::diff),
     ("env", launchers::env),
     ("gunzip", archives::gunzip),
     ("gzip", archives::gzip),
     ("head", streams::head),
-    ("link", copying::ln),
+    ("install", copying::install),
+    ("link", copying::link),
     ("ln", copying::ln),
     ("ls", listing::ls),
     ("mkdir", copying::mkdir),
@@ -51,13 +58,15 @@ const WRITTEN_HERE: &[(&str, Utility)] = &[
     ("readlink", paths::readlink),
     ("realpath", paths::realpath),
     ("rm", copying::rm),
-    ("seq", streams::seq),
+    ("rmdir", copying::rmdir),
     ("sleep", launchers::sleep),
     ("stat", listing::stat),
     ("tar", archives::tar),
     ("tee", streams::tee),
+    ("test", |job, args| test(job, "test", args)),
     ("timeout", launchers::timeout),
-    ("tr", tr::tr),
+    ("touch", touch::touch),
+    ("unlink", copying::unlink),
     ("which", launchers::which),
     ("xargs", xargs::xargs),
     ("yes", streams::yes),
@@ -67,25 +76,41 @@ const WRITTEN_HERE: &[(&str, Utility)] = &[
 /// The checkpoint starts these itself, in Python's sandbox.
 const PYTHONS: &[&str] = &["python", "python3"];
 
+/// A utility that the host lacks is left out. It is then sought in `PATH` like any program, so `command -v` is right.
 pub fn names() -> impl Iterator<Item = &'static str> {
     let own = WRITTEN_HERE.iter().map(|(name, _)| *name);
-    own.chain(bundled::names()).chain([SHELLS, PYTHONS, host::REPORTERS].concat())
+    let of_the_host = host::WITHOUT_FILES.iter().copied().chain(filters::names());
+    let of_the_host = of_the_host.filter(|name| host::find(name).is_some());
+    own.chain(bundled::names()).chain([SHELLS, PYTHONS].concat()).chain(of_the_host)
 }
 
 /// Runs an embedded program that has been permitted, and returns its exit status.
 pub fn run(job: &Job, name: &str, args: &[String]) -> i32 {
     let result = if SHELLS.contains(&name) {
         Ok(shell::run(job, name, args))
-    } else if host::REPORTERS.contains(&name) {
-        host::report(job, name, args)
+    } else if host::WITHOUT_FILES.contains(&name) {
+        host::run_without_files(job, name, args)
     } else if let Some((_, utility)) = WRITTEN_HERE.iter().find(|(own, _)| *own == name) {
         utility(job, args)
+    } else if filters::names().any(|filter| filter == name) {
+        filters::run(job, name, args)
     } else if bundled::names().any(|bundled| bundled == name) {
         bundled::run(job, name, args)
     } else {
         Err(unsupported("running this in the shell's own process"))
     };
     result.unwrap_or_else(|error| job.failure(name, &error))
+}
+
+/// `test` as a program, which is how `find` and `xargs` run it.
+fn test(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
+    let result = condition::expression(name, args).and_then(|words| {
+        condition::evaluate(words, |_, primary| condition::answer(primary, || job.clone()))
+    });
+    Ok(match result {
+        Ok(is_true) => i32::from(!is_true),
+        Err(error) => job.failure(name, &error).max(condition::INVALID),
+    })
 }
 
 /// Runs `work` on each operand, even after one fails, and returns 1 if any did. `error_prefix`
@@ -121,4 +146,13 @@ fn ends_the_command(job: &Job, error: &io::Error) -> bool {
 /// Joins a name to a folder as it was typed, which keeps the user's form in messages.
 fn join_path(folder: &str, name: &str) -> String {
     format!("{}/{name}", folder.trim_end_matches('/'))
+}
+
+/// Resolves a word that must name a file. The file calls would ignore a slash at its end.
+fn file_path(job: &Job, word: &str) -> io::Result<PathBuf> {
+    if word.ends_with('/') || word.ends_with("/.") {
+        job.files().stat(&job.path(word), true)?;
+        return Err(rustix::io::Errno::ISDIR.into());
+    }
+    Ok(job.path(word))
 }

@@ -5,9 +5,10 @@
 use std::io::{self, Write};
 
 use bulkhead_proto::v1::file_call::Purpose;
+use rustix::fs::FileType;
 
 use crate::escape;
-use crate::files::read_whole;
+use crate::files::{kind, read_whole};
 use crate::job::{Job, base_name};
 use crate::notice::unsupported;
 use crate::options::Options;
@@ -15,6 +16,8 @@ use crate::options::Options;
 /// The changes to one file. Here and in `Hunk`, each pair is the old side and then the new.
 struct Change {
     names: [String; 2],
+    /// Whether the file does not exist on that side.
+    is_absent: [bool; 2],
     hunks: Vec<Hunk>,
 }
 
@@ -39,7 +42,7 @@ pub fn patch(job: &Job, args: &[String]) -> io::Result<i32> {
     let mut status = 0;
     for mut change in parse(&escape::encode(&text))? {
         if parsed.has("R") {
-            change.names.reverse();
+            change.is_absent.reverse();
             for hunk in &mut change.hunks {
                 hunk.starts.reverse();
                 hunk.lines.reverse();
@@ -62,6 +65,7 @@ fn parse(text: &str) -> io::Result<Vec<Change>> {
         let Some(old) = line.strip_prefix("--- ") else { continue };
         let Some(new) = lines.peek().and_then(|line| line.strip_prefix("+++ ")) else { continue };
         let names = [old, new].map(|it| it.split('\t').next().unwrap_or(it).trim_end().to_owned());
+        let is_absent = [old, new].map(marks_absence);
         let mut hunks = Vec::new();
         lines.next();
         while let Some(header) = lines.next_if(|line| line.starts_with("@@ -")) {
@@ -93,7 +97,7 @@ fn parse(text: &str) -> io::Result<Vec<Change>> {
         if hunks.is_empty() {
             return Err(malformed());
         }
-        changes.push(Change { names, hunks });
+        changes.push(Change { names, is_absent, hunks });
     }
     if changes.is_empty() {
         return Err(io::Error::other("**** no unified diff was found in the input"));
@@ -101,26 +105,38 @@ fn parse(text: &str) -> io::Result<Vec<Change>> {
     Ok(changes)
 }
 
+/// git names a missing file `/dev/null`, and `diff -N` dates it at the epoch.
+fn marks_absence(header: &str) -> bool {
+    let (name, time) = header.trim_end().split_once('\t').unwrap_or((header.trim_end(), ""));
+    let time = chrono::DateTime::parse_from_str(time, "%Y-%m-%d %H:%M:%S%.f %z");
+    name == "/dev/null" || time.is_ok_and(|time| time.timestamp() == 0)
+}
+
 fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
     let files = job.files();
-    let [is_new, is_removed] = change.names.each_ref().map(|name| name == "/dev/null");
+    let [is_new, is_removed] = change.is_absent;
     let strip = parsed.value("p").map(str::parse::<u8>).transpose().map_err(io::Error::other)?;
     let names =
         change.names.iter().filter(|name| *name != "/dev/null").filter_map(|name| match strip {
             None => Some(base_name(name)),
             Some(count) => name.splitn(usize::from(count) + 1, '/').nth(count.into()),
         });
-    let names: Vec<_> = names
+    let mut names: Vec<_> = names
         .filter(|name| !name.starts_with('/') && !name.split('/').any(|it| it == ".."))
         .collect();
+    // As GNU's does, it prefers `main.c` to `main.c.orig`.
+    names.sort_by_key(|name| (name.split('/').count(), base_name(name).len(), name.len()));
     let exists = |name: &&str| files.quietly().stat(&job.path(name), true).is_ok();
     let name = parsed.operands.first().map(String::as_str).or(names.iter().copied().find(exists));
     let name =
-        name.or(names.last().copied()).ok_or_else(|| io::Error::other("no file to patch"))?;
+        name.or(names.first().copied()).ok_or_else(|| io::Error::other("no file to patch"))?;
     let path = job.path(name);
     let is_there = exists(&name);
     if !is_there && change.hunks.iter().any(|hunk| !hunk.lines[0].is_empty()) {
         return job.print(&format!("can't find file to patch: {name}\n")).map(|()| 1);
+    }
+    if files.quietly().stat(&path, false).is_ok_and(|found| kind(&found) != FileType::RegularFile) {
+        return Err(io::Error::other(format!("{name} is not a regular file")));
     }
     let tell = |line: String| if parsed.has("s") { Ok(()) } else { job.print(&line) };
     tell(format!(
@@ -137,7 +153,19 @@ fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
             |at: &usize| old.get(*at..at + before.len()).is_some_and(|lines| lines == before);
         let expected = start.saturating_add_signed(offset);
         let found = (done..=old.len()).filter(fits).min_by_key(|at| at.abs_diff(expected));
-        let found = if !is_new || old.is_empty() { found } else { None };
+        // The context of a hunk that only adds lines at one of its ends still fits once they are there.
+        let is_applied = |at: usize| {
+            let earlier = (at + before.len()).checked_sub(after.len());
+            let has_new_lines =
+                |at: usize| old.get(at..at + after.len()).is_some_and(|lines| lines == after);
+            !before.is_empty()
+                && after.len() > before.len()
+                && ((at + before.len() < old.len()
+                    && after.starts_with(before)
+                    && has_new_lines(at))
+                    || (after.ends_with(before) && earlier.is_some_and(has_new_lines)))
+        };
+        let found = found.filter(|at| (!is_new || old.is_empty()) && !is_applied(*at));
         let Some(at) = found else {
             let line = start.saturating_add(1);
             return job
@@ -158,7 +186,17 @@ fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
     if parsed.has("--dry-run") {
         return Ok(0);
     } else if is_removed && new.is_empty() {
-        return files.remove_file(&path).map(|()| 0);
+        files.remove_file(&path)?;
+        // The folders that this leaves empty go too.
+        let mut above = name.rmatch_indices('/').filter_map(|(at, _)| name.get(..at));
+        above.all(|folder| {
+            let files = files.quietly();
+            let folder = job.path(folder);
+            folder != job.cwd
+                && files.list(&folder).is_ok_and(|it| it.is_empty())
+                && files.remove_folder(&folder).is_ok()
+        });
+        return Ok(0);
     }
     files.make_folders(path.parent().unwrap_or(&path))?;
     files.open(&path, Purpose::Replace, 0o666)?.write_all(&escape::decode(new)).map(|()| 0)

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::for_each_operand;
+use super::{file_path, for_each_operand};
 use crate::escape;
 use crate::job::Job;
 use crate::options::Options;
@@ -12,9 +12,14 @@ const MAX_STEPS: usize = 256;
 
 /// Resolves every link in a path, of which the last `missing` components need not exist.
 fn canonical(job: &Job, path: &Path, missing: usize, steps: usize) -> io::Result<PathBuf> {
+    // Where nothing need exist, a file may also stand in the place of a folder.
+    let is_absent = |error: &io::Error| {
+        error.kind() == io::ErrorKind::NotFound
+            || (missing > 1 && error.kind() == io::ErrorKind::NotADirectory)
+    };
     match (job.files().find(path, true), path.parent(), path.components().next_back()) {
         (Err(error), Some(parent), Some(last))
-            if error.kind() == io::ErrorKind::NotFound && missing > 0 && steps < MAX_STEPS =>
+            if is_absent(&error) && missing > 0 && steps < MAX_STEPS =>
         {
             let parent = canonical(job, parent, missing - 1, steps + 1)?;
             let path = bashkit::normalize_path(&parent.join(last));
@@ -28,11 +33,20 @@ fn canonical(job: &Job, path: &Path, missing: usize, steps: usize) -> io::Result
 }
 
 fn resolve(job: &Job, parsed: &Options, word: &str) -> io::Result<PathBuf> {
-    match parsed.last("em") {
-        _ if parsed.has("s") => Ok(bashkit::normalize_path(&job.path(word))),
+    match parsed.last("efm") {
+        _ if word.is_empty() => Err(rustix::io::Errno::NOENT.into()),
+        last if parsed.has("s") => {
+            match job.files().stat(&job.path(word), true) {
+                Ok(_) => {}
+                Err(_) if matches!(last, Some(("m", _))) => {}
+                Err(error) if last.is_none() && error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+            Ok(bashkit::normalize_path(&job.path(word)))
+        }
         Some(("e", _)) => canonical(job, &job.path(word), 0, 0),
-        Some(_) => canonical(job, &job.path(word), usize::MAX, 0),
-        None => canonical(job, &job.path(word), 1, 0),
+        Some(("m", _)) => canonical(job, &job.path(word), usize::MAX, 0),
+        _ => canonical(job, &job.path(word), 1, 0),
     }
 }
 
@@ -56,15 +70,16 @@ pub fn realpath(job: &Job, args: &[String]) -> io::Result<i32> {
 
 pub fn readlink(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &["--canonicalize:f"])?.allow_only("efmn")?;
+    let is_bare = parsed.has("n") && parsed.operands.len() == 1;
     let mut status = i32::from(parsed.operands.is_empty());
     for word in &parsed.operands {
         let found = if parsed.has("efm") {
             resolve(job, &parsed, word)
         } else {
-            job.files().read_link(&job.path(word))
+            file_path(job, word).and_then(|path| job.files().read_link(&path))
         };
         match found.map(escape::word) {
-            Ok(path) => job.print(&(path + if parsed.has("n") { "" } else { "\n" }))?,
+            Ok(path) => job.print(&(path + if is_bare { "" } else { "\n" }))?,
             Err(_) => status = 1,
         }
     }

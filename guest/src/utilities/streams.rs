@@ -5,15 +5,14 @@ use std::io::{self, Read, Seek, Write};
 use bulkhead_proto::v1::file_call::Purpose;
 use rustix::fs::FileType;
 
-use super::for_each_operand;
+use super::{file_path, filters, for_each_operand};
 use crate::escape;
 use crate::files::{kind, read_whole};
 use crate::job::{CHUNK, Job};
 use crate::notice::{self, unsupported};
 use crate::options::Options;
 use crate::poll::write_all;
-use crate::shell::{Feed, run_bundled};
-use crate::view::{Contents, stream};
+use crate::view::stream;
 
 /// The most that an endless source gives. bashkit gathers all of a pipe before it calls a function,
 /// and all that `$(…)` prints, so memory would otherwise run out.
@@ -27,7 +26,7 @@ pub fn source<'a>(job: &'a Job, word: &str) -> io::Result<Box<dyn Read + 'a>> {
     Ok(if is_input(word) {
         Box::new(job.input())
     } else {
-        Box::new(job.files().open(&job.path(word), Purpose::Read, 0)?)
+        Box::new(job.files().open(&file_path(job, word)?, Purpose::Read, 0)?)
     })
 }
 
@@ -55,13 +54,10 @@ pub fn chunks(
 
 pub fn cat(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &[])?;
-    let is_plain = parsed.options.is_empty();
-    let operands = or_input(parsed.operands);
-    if !is_plain {
-        let feed =
-            if operands.iter().any(|it| is_input(it)) { Feed::Stream } else { Feed::Nothing };
-        return run_bundled(job, "cat", args, Contents::Bytes, feed);
+    if !parsed.options.is_empty() {
+        return filters::run(job, "cat", args);
     }
+    let operands = or_input(parsed.operands);
     for_each_operand(job, "cat:", &operands, |word| {
         // A file is read to the length that it had, or `cat a >> a` would fill the disk.
         let found = job.files().quietly().stat(&job.path(word), true).ok();
@@ -141,7 +137,8 @@ pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
         match stream(word.as_ref()) {
             Some(1) => streams.push(&job.stdout),
             Some(2) => streams.push(&job.stderr),
-            _ => files.push((word.to_owned(), job.files().open(&job.path(word), purpose, 0o666)?)),
+            _ => files
+                .push((word.to_owned(), job.files().open(&file_path(job, word)?, purpose, 0o666)?)),
         }
         Ok(())
     })?;
@@ -158,29 +155,9 @@ pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(status)
 }
 
-/// Prints whole numbers. bashkit's `seq` stops at 100,000 lines, so it is used only for fractions
-/// and formats.
-pub fn seq(job: &Job, args: &[String]) -> io::Result<i32> {
-    let numbers: Result<Vec<i64>, _> = args.iter().map(|word| word.parse()).collect();
-    let (first, step, last) = match numbers.as_deref() {
-        Ok(&[last]) => (1, 1, last),
-        Ok(&[first, last]) => (first, 1, last),
-        Ok(&[first, step, last]) if step != 0 => (first, step, last),
-        _ => return run_bundled(job, "seq", args, Contents::Escaped, Feed::Nothing),
-    };
-    let all = std::iter::successors(Some(first), |number| number.checked_add(step));
-    let mut text = String::new();
-    for number in all.take_while(|number| if step > 0 { *number <= last } else { *number >= last })
-    {
-        text += &format!("{number}\n");
-        if text.len() > CHUNK {
-            job.print(&std::mem::take(&mut text))?;
-        }
-    }
-    job.print(&text).map(|()| 0)
-}
-
+/// The host's `yes` would have no limit.
 pub fn yes(job: &Job, args: &[String]) -> io::Result<i32> {
+    let args = Options::parse(args, "", &[])?.allow_only("")?.operands;
     let line = if args.is_empty() { "y\n".into() } else { args.join(" ") + "\n" };
     let lines = escape::decode(line.repeat(1 + 4096 / line.len()));
     for _ in 0..ENDLESS_BYTES / lines.len() {

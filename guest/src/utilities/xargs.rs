@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use bulkhead_proto::lock;
 
 use crate::files::read_whole;
-use crate::job::{self, FAILED, Job};
+use crate::job::{self, FAILED, Job, NOT_FOUND, REFUSED};
 use crate::notice::unsupported;
 use crate::options::Options;
 use crate::{command, escape};
@@ -26,6 +26,15 @@ pub fn xargs(job: &Job, args: &[String]) -> io::Result<i32> {
     let mut parsed = Options::leading(args, "ILPadn", &longs)?.allow_only("0ILPadnrt")?;
     if parsed.operands.is_empty() {
         parsed.operands.push("echo".into());
+    }
+    if ["I", "L", "n"].iter().filter(|option| parsed.has(option)).count() > 1 {
+        // `-n1` adds nothing to `-I`, and is often written with it.
+        if parsed.has("L") || parsed.value("n") != Some("1") {
+            return Err(unsupported("more than one of -I, -L and -n"));
+        }
+    }
+    if parsed.options.iter().any(|(option, value)| matches!(&**option, "L" | "n") && value == "0") {
+        return Err(io::Error::other("the value of -L or -n must be at least 1"));
     }
     let input = match parsed.value("a") {
         Some(file) => job.files().read(&job.path(file))?,
@@ -52,12 +61,7 @@ pub fn xargs(job: &Job, args: &[String]) -> io::Result<i32> {
                 if is_shown {
                     job.print_error(&line.join(" "));
                 }
-                let status = match command::run(job, None, typed, args) {
-                    status @ (0 | 126 | 127) => status,
-                    255 => 124,
-                    128.. => FAILED,
-                    _ => SOME_FAILED,
-                };
+                let status = own_status(job, typed, command::run(job, None, typed, args));
                 worst.fetch_max(status, Ordering::SeqCst);
             }
         })
@@ -66,6 +70,26 @@ pub fn xargs(job: &Job, args: &[String]) -> io::Result<i32> {
         worker.join().map_err(|_| io::Error::other("a command failed unexpectedly"))?;
     }
     Ok(shared.2.load(Ordering::SeqCst))
+}
+
+/// Returns the status of `xargs` after a command's. One above `SOME_FAILED` ends it.
+fn own_status(job: &Job, typed: &str, status: i32) -> i32 {
+    let exists = || {
+        job.process.embedded.contains(typed)
+            || command::search(job, job.variable("PATH"), typed).next().is_some()
+            || (typed.contains('/') && job.files().quietly().stat(&job.path(typed), true).is_ok())
+    };
+    let own = match status {
+        0 => return 0,
+        NOT_FOUND if !exists() => return NOT_FOUND,
+        REFUSED => REFUSED,
+        255 => 124,
+        // A command that a signal has killed cannot be told from one that exits with such a status.
+        129..=159 => FAILED,
+        _ => return SOME_FAILED,
+    };
+    job.print_error(&format!("xargs: {typed}: ended with status {status}; aborting"));
+    own
 }
 
 fn number(parsed: &Options, option: &str) -> io::Result<Option<usize>> {
@@ -83,10 +107,10 @@ fn commands(parsed: &Options, input: &str) -> io::Result<Vec<Vec<String>>> {
     };
     let mut lines: Vec<Vec<String>> = match end {
         Some(end) => input.split_terminator(end).map(|item| vec![item.into()]).collect(),
-        None => input
-            .split('\n')
-            .map(|line| words(line, !parsed.has("I")))
-            .collect::<io::Result<_>>()?,
+        None if input.contains('\0') => {
+            return Err(io::Error::other("the input has a NUL; use -0"));
+        }
+        None => split(input, parsed)?,
     };
     lines.retain(|line| !line.is_empty());
     let start = &parsed.operands;
@@ -120,27 +144,38 @@ fn commands(parsed: &Options, input: &str) -> io::Result<Vec<Vec<String>>> {
     Ok(all)
 }
 
-/// Removes a line's quoting, and also cuts it at blanks if it `splits`.
-fn words(line: &str, splits: bool) -> io::Result<Vec<String>> {
+/// Cuts the input into lines of words, and removes their quoting. With `-I` a line is one word.
+fn split(input: &str, parsed: &Options) -> io::Result<Vec<Vec<String>>> {
+    let splits = !parsed.has("I");
+    let mut lines = Vec::new();
     let mut words = Vec::new();
     let mut word = None::<String>;
     let mut quote = None;
-    let mut characters = line.trim_start_matches([' ', '\t']).chars();
+    let mut characters = input.chars();
     while let Some(character) = characters.next() {
         match (quote, character) {
+            (Some(_), '\n') => break,
             (Some(open), _) if open == character => quote = None,
             (None, '"' | '\'') => {
                 quote = Some(character);
                 word.get_or_insert_default();
             }
             (None, '\\') => word.get_or_insert_default().extend(characters.next()),
-            (None, ' ' | '\t') if splits => words.extend(word.take()),
+            (None, ' ' | '\t') if splits || word.is_none() => words.extend(word.take()),
+            // A line that ends in a blank goes on in the next.
+            (None, '\n') if word.is_none() => {}
+            (None, '\n') => {
+                words.extend(word.take());
+                lines.push(std::mem::take(&mut words));
+            }
+            (None, '\r' | '\x0b' | '\x0c') if word.is_none() => {}
             _ => word.get_or_insert_default().push(character),
         }
     }
-    words.extend(word);
     if quote.is_some() {
         return Err(io::Error::other("unmatched quote; use -0 to take quotes as they are"));
     }
-    Ok(words)
+    words.extend(word);
+    lines.push(words);
+    Ok(lines)
 }

@@ -2,6 +2,7 @@
 
 mod in_place;
 mod skips;
+mod utilities;
 
 use serde_json::json;
 
