@@ -210,7 +210,7 @@ fn the_hosts_utilities_show_names_as_they_were_typed() {
     test_box.bash("rm empty/*");
     let gnu =
         test_box.bash(script).stdout.replace(test_box.path("project").to_str().unwrap(), ROOT);
-    // A checksum is of the names too, and the counts are as wide as the largest file.
+    // The columns of `wc` are as wide as its files are large.
     let words = |text: &str| text.split_whitespace().map(str::to_owned).collect::<Vec<_>>();
     assert_eq!(words(&ours.stdout), words(&gnu), "{}", ours.stderr);
     assert_eq!(test_box.bash("ls $TMPDIR -A").stdout, "sums\n", "the copies are removed");
@@ -228,6 +228,10 @@ fn a_hosts_utility_gets_only_the_files_that_are_permitted() {
         "diff -N secret README.md",
         "diff -rN a b",
         "sha256sum --status -c sums",
+        "sed p secret",
+        "sed -i p wo",
+        "sed -i p ro",
+        "sed -n 'w ro' README.md",
         "truncate -s 1 wo",
         "sort -o ro README.md",
         "uniq README.md ro",
@@ -246,6 +250,8 @@ fn a_hosts_utility_gets_only_the_files_that_are_permitted() {
     let output = test_box.shell("wc -l ro secret");
     assert_eq!(output.stdout.split_whitespace().collect::<Vec<_>>(), ["1", "ro", "1", "total"]);
     assert!(output.stderr.ends_with("wc: secret: Permission denied\n"), "{output:?}");
+
+    assert_eq!(test_box.shell("sed 'r secret' ro").stdout, "kept\n");
 
     // `diff` reads neither a file that only one side has, nor one that is excluded.
     let output = test_box.shell("diff -r a empty; diff -r -x secret a b");
@@ -270,6 +276,8 @@ fn a_hosts_utility_is_given_no_other_program() {
         "split --filter=sh",
         "diff -l src tests",
         "sort --out=o",
+        "echo uname | sed e",
+        "echo uname | sed 's/u/u/ ie'",
     ] {
         let output = test_box.shell(command);
         assert!(

@@ -6,7 +6,7 @@ use std::io;
 use rustix::fs::FileType;
 
 use super::streams::is_input;
-use super::{find, sed};
+use super::{find, rg};
 use crate::escape;
 use crate::files::read_whole;
 use crate::job::Job;
@@ -38,7 +38,6 @@ const TABLE: &[(&str, &str, &[&str], &str)] = &[
         "--max-filesize=", "--maxdepth:d", "--path-separator=", "--regex-size-limit=", "--regexp:e", "--replace:r",
         "--sort=", "--sortr=", "--threads:j", "--type:t", "--type-add=", "--type-clear=", "--type-not:T",
     ], "--pre"),
-    ("sed", "efl", &[], "--debug --posix"),
     ("tree", "IL", &[], ""),
 ];
 
@@ -46,30 +45,28 @@ pub fn names() -> impl Iterator<Item = &'static str> {
     TABLE.iter().flat_map(|(names, ..)| names.split(' '))
 }
 
-pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
+pub fn run(job: &Job, name: &str, typed: &[String]) -> io::Result<i32> {
     let row = TABLE.iter().find(|(names, ..)| names.split(' ').any(|it| it == name));
     let &(_, valued, longs, refused) = row.ok_or_else(|| unsupported(name))?;
-    let with = |option: &str| [&[option.to_owned()], args].concat();
+    let with = |option: &str| [&[option.to_owned()], typed].concat();
     let mut args = match name {
         "egrep" => return run(job, "grep", &with("-E")),
         "fgrep" => return run(job, "grep", &with("-F")),
-        "rg" => with_folders_excluded(args),
-        "sed" => sed::arguments(job, args)?,
-        _ => args.to_vec(),
+        _ => typed.to_vec(),
     };
     let parsed = Options::parse(&args, valued, longs).unwrap_or_default().refuse_any(refused)?;
     let is_awk = name.ends_with("awk");
-    let has_program = is_awk || matches!(name, "grep" | "rg" | "sed");
+    let has_program = is_awk || matches!(name, "grep" | "rg");
     let mut files: Vec<&str> = parsed.operands.iter().map(String::as_str).collect();
     let mut program = parsed.value("e").unwrap_or_default();
     if name == "find" {
-        find::check(&args)?;
-        files = find::starting_points(&args);
+        find::check(typed)?;
+        files = find::starting_points(typed);
     } else if has_program && !parsed.has("ef --files") && !files.is_empty() {
         program = files.remove(0);
     }
     files.retain(|word| !is_awk || !is_ignored_by_awk(word));
-    for word in &files {
+    for word in files.iter().copied().chain(parsed.value("f").filter(|_| has_program)) {
         if let Err(error) = check_path(job, word, name == "rg" && parsed.has("--files"))? {
             job.print_error(&format!("{name}: {word}: {}", notice::reason(&error)));
             return Ok(TROUBLE);
@@ -79,6 +76,10 @@ pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
     let counts_bytes = name != "rg" && matches!(job.variable("LC_ALL"), Some("C" | "POSIX"));
     refuse_combinations(name, &parsed, reads_input, counts_bytes)?;
 
+    if name == "rg" {
+        args = rg::arguments(job, &args, &parsed, &files)?;
+        rg::check_order(job, &parsed, &files)?;
+    }
     let mut job = job.clone();
     let has_times = if is_awk {
         program.contains("strftime") || program.contains("mktime")
@@ -149,28 +150,6 @@ fn as_bytes(word: &str, is_perl: bool) -> String {
     escape::encode_each(&bytes)
 }
 
-/// bashkit's `rg` matches `-g '!NAME'` only against files. So a pattern is added for all that is in such a folder.
-fn with_folders_excluded(args: &[String]) -> Vec<String> {
-    let mut all = Vec::new();
-    let mut before = "";
-    for word in args {
-        all.push(word.clone());
-        let attached = word.split_once('=').filter(|(option, _)| option.starts_with("--"));
-        let short =
-            word.strip_prefix("-g").filter(|glob| !glob.is_empty()).map(|glob| ("-g", glob));
-        let (option, glob) = attached.or(short).unwrap_or((before, word));
-        before = word;
-        let Some(folder) = glob.strip_prefix('!').map(|folder| folder.trim_end_matches('/')) else {
-            continue;
-        };
-        if matches!(option, "-g" | "--glob" | "--iglob") && !folder.ends_with("**") {
-            let above = if folder.contains('/') { "" } else { "**/" };
-            all.extend([option.to_owned(), format!("!{above}{folder}/**")]);
-        }
-    }
-    all
-}
-
 /// bashkit simplifies a path as text. So it takes `''` for the working folder and `file/` for the file, and it takes
 /// out `..` before it follows a link. The inner error is why the path leads nowhere.
 fn check_path(job: &Job, word: &str, must_exist: bool) -> io::Result<io::Result<()>> {
@@ -211,7 +190,6 @@ fn reads_input(job: &Job, name: &str, parsed: &Options, program: &str, files: &[
         "grep" => files.is_empty() && !parsed.has("Rr --dereference-recursive --recursive"),
         "rg" => files.is_empty() && !parsed.has("--files --type-list") && is_searchable(job),
         _ if program.contains("/dev/stdin") => true,
-        "sed" => files.is_empty(),
         _ if program.contains("getline") && program.contains("\"-\"") => true,
         _ => files.is_empty() && !is_only_begin_block(program),
     }

@@ -108,7 +108,12 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
             return Err(io::Error::other("-r not specified"));
         }
         FileType::Directory => {
-            if files.find(target.parent().unwrap_or(&target), true)?.0.starts_with(&source) {
+            let within = files.quietly().find(&target, true);
+            if within
+                .or_else(|_| files.find(target.parent().unwrap_or(&target), true))?
+                .0
+                .starts_with(&source)
+            {
                 return Err(io::Error::other("a directory cannot be copied into itself"));
             }
             let names: Vec<_> =
@@ -159,7 +164,7 @@ pub fn mv(job: &Job, args: &[String]) -> io::Result<i32> {
             return Err(io::Error::other(format!("it and '{to}' are the same file")));
         } else if is_link_with_slash(job, from) || is_link_with_slash(job, to) {
             return Err(Errno::NOTDIR.into());
-        } else if is_kept(&parsed, &found, old.map(|(_, old)| old)) {
+        } else if !is_folder(&found) && is_kept(&parsed, &found, old.map(|(_, old)| old)) {
             return Ok(());
         }
         job.files().rename(&job.path(from), &job.path(to))?;
@@ -215,7 +220,10 @@ pub fn link(job: &Job, args: &[String]) -> io::Result<i32> {
 
 pub fn install(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed =
-        Options::parse(args, "mt", &[LONGS, &["--mode:m"]].concat())?.allow_only("DTcdmt")?;
+        Options::parse(args, "mt", &[LONGS, &["--mode:m"]].concat())?.allow_only("DTcdmtv")?;
+    if parsed.has("v") && parsed.has("Dd") {
+        return Err(unsupported("-v with -D or -d"));
+    }
     let mode = apply_mode(parsed.value("m").unwrap_or("755"), 0, parsed.has("d"), 0);
     let mode = mode.ok_or_else(|| io::Error::other("invalid mode"))?;
     let files = job.files().with_umask(0o022);
@@ -245,12 +253,16 @@ pub fn install(job: &Job, args: &[String]) -> io::Result<i32> {
             Ok((old, _)) if old == source => {
                 return Err(io::Error::other(format!("it and '{to}' are the same file")));
             }
-            Ok(_) => files.remove_file(&target)?,
+            Ok(_) => {
+                files.remove_file(&target)?;
+                print_if_verbose(job, &parsed, format!("removed '{to}'"))?;
+            }
             Err(_) if parsed.has("D") => files.make_folders(target.parent().unwrap_or(&target))?,
             Err(_) => {}
         }
         io::copy(&mut content, &mut files.open(&target, Purpose::Replace, 0o600)?)?;
-        files.set_mode(&target, mode)
+        files.set_mode(&target, mode)?;
+        print_if_verbose(job, &parsed, format!("'{from}' -> '{to}'"))
     })
 }
 

@@ -197,11 +197,11 @@ impl CommandLine {
 
     /// Gives each operand its role, which is the table's unless an option changes it.
     fn assign_roles(&mut self, name: &str, usual: &[Role]) -> io::Result<()> {
-        let roles = match name {
+        let roles: &[Role] = match name {
             "jq" if self.has(&["-f", "--from-file"]) => &[Input],
             "shuf" if self.has(&["-e", "--echo"]) => &[Text],
             "xxd" if self.has(&["-r"]) => &[Input, Updated, Text],
-            _ if name.ends_with("sum") && self.has(&["-c", "--check"]) => &[Checklist][..],
+            _ if name.ends_with("sum") && self.has(&["-c", "--check"]) => &[Checklist],
             _ => usual,
         };
         // These defaults are spelled out so that they are staged too.

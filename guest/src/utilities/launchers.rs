@@ -51,6 +51,8 @@ pub fn env(job: &Job, args: &[String]) -> io::Result<i32> {
         return Err(io::Error::other("cannot specify -0 with a command"));
     } else if !words.is_empty() {
         return launch(&job, &words);
+    } else if parsed.has("C") {
+        return Err(io::Error::other("must specify a command with -C"));
     }
     let end = if parsed.has("0") { '\0' } else { '\n' };
     job.env.iter().try_for_each(|(name, value)| job.print(&format!("{name}={value}{end}")))?;

@@ -1,8 +1,8 @@
 //! The utilities that run in this process once they are permitted.
 //!
-//! The host's own program is used wherever it needs no file (`host`) or can be fed its files (`filters`). Those that
-//! search or have a language are bashkit's (`bundled`). Those that change files, run commands or must stream are
-//! written here.
+//! The host's own program is used wherever it needs no file (`host`) or can be fed its files (`filters`, `sed`). Those
+//! that walk folders or run commands from a program are bashkit's (`bundled`). The rest, which change files, start
+//! commands or must stream, are written here.
 
 mod archives;
 mod bundled;
@@ -17,6 +17,7 @@ mod launchers;
 mod listing;
 mod patch;
 mod paths;
+mod rg;
 mod sed;
 mod staging;
 mod streams;
@@ -59,6 +60,7 @@ const WRITTEN_HERE: &[(&str, Utility)] = &[
     ("realpath", paths::realpath),
     ("rm", copying::rm),
     ("rmdir", copying::rmdir),
+    ("sed", sed::sed),
     ("sleep", launchers::sleep),
     ("stat", listing::stat),
     ("tar", archives::tar),

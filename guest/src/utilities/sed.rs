@@ -1,73 +1,216 @@
-//! Readies the arguments of bashkit's `sed`, which reads `\n` in the text of `a`, `i` or `c` as `n`.
+//! Feeds the host's `sed`. Its script can name files and commands, and `-i` replaces its operands.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io;
+use std::path::{Path, PathBuf};
 
+use bulkhead_proto::v1::file_call::Purpose;
+use rustix::fs::FileType;
+
+use super::staging::Staging;
+use super::streams::source;
+use super::{for_each_operand, host};
 use crate::escape;
+use crate::files::{kind, read_whole};
 use crate::job::Job;
+use crate::notice::{self, unsupported};
 use crate::options::Options;
 
-const LONGS: &[&str] = &["--expression:e", "--file:f", "--line-length:l"];
+#[rustfmt::skip]
+const LONGS: &[&str] = &[
+    "--expression:e", "--file:f", "--line-length:l", "--null-data:z", "--quiet:n", "--regexp-extended:E",
+    "--separate:s", "--silent:n", "--unbuffered:u",
+];
+const KNOWN: &str =
+    "Eeflnrsuz --debug --follow-symlinks --help --in-place --posix --sandbox --version";
+/// The program keeps each copy that it has edited under this suffix, which shows how far it came.
+const EDITED: &str = ".old";
+/// GNU's statuses for a file that cannot be read, and for one that cannot be replaced.
+const UNREADABLE: i32 = 2;
+const UNWRITABLE: i32 = 4;
 
-/// Returns the same command line, with its whole script rewritten into one `-e`.
-pub fn arguments(job: &Job, args: &[String]) -> io::Result<Vec<String>> {
+pub fn sed(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(&with_long_in_place(args), "efl", LONGS)?.allow_only(KNOWN)?;
     let mut options = Vec::new();
-    let mut rest = Vec::new();
+    let mut scripts = Vec::new();
+    for (name, value) in &parsed.options {
+        match name.as_str() {
+            "e" => scripts.push(value.clone()),
+            "f" => scripts.push(script_file(job, value)?),
+            "l" => options.push(format!("-l{value}")),
+            "--follow-symlinks" | "--in-place" => {}
+            long if long.starts_with("--") => options.push(long.into()),
+            letter => options.push(format!("-{letter}")),
+        }
+    }
+    let mut files = parsed.operands.iter();
+    if scripts.is_empty() {
+        let Some(script) = files.next() else {
+            return host::run(job, "sed", &options, Path::new("/"));
+        };
+        scripts.push(script.clone());
+    }
+    let command = Command { job, options, script: scripts.join("\n") };
+    match parsed.value("--in-place") {
+        Some(suffix) if suffix.contains(['*', '/']) => {
+            Err(unsupported("`*` or `/` in the suffix of a backup"))
+        }
+        Some(_) if files.len() == 0 => Err(io::Error::other("no input files")),
+        Some(suffix) => command.edit(files.as_slice(), suffix, parsed.has("--follow-symlinks")),
+        None => {
+            let mut staging = Staging::new(job)?;
+            let files = files.map(|word| staging.input(word)).collect::<io::Result<Vec<_>>>()?;
+            command.run(&mut staging, &[], &files)
+        }
+    }
+}
+
+/// Rewrites `-i` as `--in-place=SUFFIX`. Both GNU's `-i` and BSD's `-i ''` are understood on any host.
+fn with_long_in_place(args: &[String]) -> Vec<String> {
+    let mut all = Vec::new();
     let mut words = args.iter().peekable();
     while let Some(word) = words.next() {
         let letters =
             word.strip_prefix('-').map(|it| it.trim_start_matches(['n', 'r', 'E', 's', 'u', 'z']));
+        if let Some(attached) = letters.and_then(|letters| letters.strip_prefix('i')) {
+            let flags = word.get(..word.len() - attached.len() - 1).filter(|flags| *flags != "-");
+            let is_suffix = |next: &&String| {
+                attached.is_empty()
+                    && (next.is_empty() || (cfg!(target_os = "macos") && next.starts_with('.')))
+            };
+            all.extend(flags.map(str::to_owned));
+            all.push(format!(
+                "--in-place={}",
+                words.next_if(is_suffix).map_or(attached, String::as_str)
+            ));
+            continue;
+        }
+        all.push(word.clone());
         if word == "--" {
-            rest.push(word.clone());
-            rest.extend(words.by_ref().cloned());
-        } else if letters.is_some_and(|letters| letters.starts_with('i')) {
-            options.push(word.clone());
-            // BSD's takes the suffix of the backup as a word of its own.
-            words.next_if(|suffix| letters == Some("i") && suffix.is_empty());
-        } else {
-            rest.push(word.clone());
-            if matches!(letters, Some("e" | "f" | "l")) {
-                rest.extend(words.next().cloned());
-            }
+            all.extend(words.by_ref().cloned());
+        } else if matches!(letters, Some("e" | "f" | "l")) {
+            all.extend(words.next().cloned());
         }
     }
-    let parsed = Options::parse(&rest, "efl", LONGS)?;
-    let mut scripts = Vec::new();
-    let mut files = parsed.operands.into_iter();
-    for (name, value) in parsed.options {
-        match name.as_str() {
-            "e" => scripts.push(value),
-            "f" => scripts.push(script_file(job, &value)?),
-            "l" => options.extend(["-l".into(), value]),
-            long if long.starts_with("--") && value.is_empty() => options.push(name),
-            long if long.starts_with("--") => options.push(format!("{long}={value}")),
-            letter => options.push(format!("-{letter}")),
-        }
-    }
-    if scripts.is_empty() {
-        let Some(script) = files.next() else { return Ok(options) };
-        scripts.push(script);
-    }
-    let script = Script { rest: &scripts.join("\n"), written: String::new() }.rewritten();
-    options.extend(["-e".into(), script, "--".into()].into_iter().chain(files));
-    Ok(options)
+    all
 }
 
 fn script_file(job: &Job, name: &str) -> io::Result<String> {
-    let bytes = super::streams::source(job, name).and_then(crate::files::read_whole);
-    let bytes = bytes.map_err(|error| {
-        io::Error::other(format!("couldn't open file {name}: {}", crate::notice::reason(&error)))
+    let bytes = source(job, name).and_then(read_whole).map_err(|error| {
+        io::Error::other(format!("couldn't open file {name}: {}", notice::reason(&error)))
     })?;
     Ok(escape::encode(bytes.strip_suffix(b"\n").unwrap_or(&bytes)))
 }
 
-/// Copies a sed script, and parses just enough of it to find the text of `a`, `i` and `c`.
+struct Command<'a> {
+    job: &'a Job,
+    options: Vec<String>,
+    script: String,
+}
+
+/// A file that is edited in place.
+struct Edit {
+    /// The name that is replaced.
+    path: PathBuf,
+    mode: u32,
+    staged: String,
+}
+
+impl Command<'_> {
+    fn run(
+        &self,
+        staging: &mut Staging<'_>,
+        more_options: &[String],
+        files: &[String],
+    ) -> io::Result<i32> {
+        let mut script =
+            Script { rest: &self.script, written: String::new(), files: BTreeMap::new() };
+        script.rewrite(staging)?;
+        let mut args = [&self.options, more_options].concat();
+        // GNU's then refuses any file or command that the scan has missed. BSD's runs no commands.
+        if cfg!(target_os = "linux") && script.files.is_empty() {
+            args.push("--sandbox".into());
+        }
+        args.extend(["-e".into(), script.written, "--".into()]);
+        staging.run("sed", &[&args, files].concat())
+    }
+
+    fn edit(&self, words: &[String], suffix: &str, follows_links: bool) -> io::Result<i32> {
+        let job = self.job;
+        let mut staging = Staging::new(job)?;
+        let mut edits = Vec::new();
+        let mut seen = BTreeSet::new();
+        let mut repeated = Vec::new();
+        let unreadable = for_each_operand(job, "sed: can't read", words, |word| {
+            let (real, found) = job.files().find(&job.path(word), true)?;
+            if kind(&found) != FileType::RegularFile {
+                return Err(io::Error::other("not a regular file"));
+            } else if !seen.insert(real.clone()) {
+                repeated.push(word.to_owned());
+                return Ok(());
+            }
+            let staged = staging.substitute(word, &job.files().read(&real)?)?;
+            edits.push(Edit {
+                path: if follows_links { real } else { job.path(word) },
+                mode: found.mode,
+                staged,
+            });
+            Ok(())
+        })?;
+        let mut status = UNREADABLE * unreadable;
+        if !edits.is_empty() {
+            let staged: Vec<String> = edits.iter().map(|edit| edit.staged.clone()).collect();
+            status = status.max(self.run(&mut staging, &[format!("-i{EDITED}")], &staged)?);
+        }
+        for edit in edits.iter().filter(|edit| escape::path(edit.staged.clone() + EDITED).exists())
+        {
+            if let Err(error) = self.replace(edit, suffix) {
+                let name = escape::word(edit.path.strip_prefix(&job.cwd).unwrap_or(&edit.path));
+                job.print_error(&format!("sed: couldn't edit {name}: {}", notice::reason(&error)));
+                return Ok(UNWRITABLE);
+            }
+        }
+        // A file that is named twice is edited again, as it is now.
+        Ok(if repeated.is_empty() {
+            status
+        } else {
+            status.max(self.edit(&repeated, suffix, follows_links)?)
+        })
+    }
+
+    /// Writes the new content beside the file and renames it, as `sed` itself does.
+    fn replace(&self, edit: &Edit, suffix: &str) -> io::Result<()> {
+        let files = self.job.files().with_umask(0);
+        let mut content =
+            io::BufReader::with_capacity(1 << 20, File::open(escape::path(&edit.staged))?);
+        let beside =
+            edit.path.with_file_name(format!("sed{}", bulkhead_proto::text::random_hex::<6>()?));
+        let copied =
+            io::copy(&mut content, &mut files.open(&beside, Purpose::Replace, edit.mode & 0o777)?);
+        let replaced = copied.and_then(|_| {
+            if files.stat(&beside, false)?.mode != edit.mode {
+                files.set_mode(&beside, edit.mode)?;
+            }
+            if !suffix.is_empty() {
+                files.rename(&edit.path, &escape::path(escape::word(&edit.path) + suffix))?;
+            }
+            files.rename(&beside, &edit.path)
+        });
+        replaced.inspect_err(|_| drop(files.quietly().remove_file(&beside)))
+    }
+}
+
+/// Copies a sed script, and parses just enough of it to find its files and commands.
 struct Script<'a> {
     rest: &'a str,
     written: String,
+    /// The word for each file's copy, by its name and whether it is written.
+    files: BTreeMap<(&'a str, bool), String>,
 }
 
 impl Script<'_> {
-    fn rewritten(mut self) -> String {
+    fn rewrite(&mut self, staging: &mut Staging<'_>) -> io::Result<()> {
         while let Some(next) = self.copy() {
             match next {
                 '/' => self.delimited('/', true),
@@ -76,27 +219,44 @@ impl Script<'_> {
                     self.delimited(end, next != 'y');
                     if next != '\\' {
                         self.delimited(end, false);
-                        self.copy_until(|c| !c.is_ascii_alphanumeric() || c == 'w');
+                        self.copy_until(|c| !c.is_ascii_digit() && !"IMgimp \t\r".contains(c));
                     }
                 }
-                '#' | 'r' | 'R' | 'w' | 'W' | 'e' => self.copy_until(|c| c == '\n'),
-                ':' | 'b' | 't' | 'T' => self.copy_until(|c| "\n;}".contains(c)),
-                'a' | 'i' | 'c' => self.text(),
+                '#' => self.copy_until(|c| c == '\n'),
+                ':' | 'b' | 't' | 'T' => {
+                    self.copy_until(|c| c != ' ' && c != '\t');
+                    self.copy_until(|c| c.is_ascii_whitespace() || ";}#".contains(c));
+                }
+                'a' | 'i' | 'c' => self.delimited('\n', false),
+                'r' | 'R' => self.file(staging, false)?,
+                'w' | 'W' => self.file(staging, true)?,
+                'e' => return Err(unsupported("running a command with `e`")),
                 _ => {}
             }
         }
-        self.written
+        Ok(())
     }
 
-    fn next(&mut self) -> Option<char> {
-        let mut rest = self.rest.chars();
-        let next = rest.next();
-        self.rest = rest.as_str();
-        next
+    fn file(&mut self, staging: &mut Staging<'_>, is_written: bool) -> io::Result<()> {
+        let line = self.rest.trim_start_matches([' ', '\t']);
+        let (name, rest) = line.split_at(line.find('\n').unwrap_or(line.len()));
+        self.rest = rest;
+        let staged = match self.files.get(&(name, is_written)) {
+            Some(staged) => staged.clone(),
+            None if is_written => staging.output(name)?,
+            None => staging.input(name)?,
+        };
+        self.written += &format!(" {staged}");
+        self.files.insert((name, is_written), staged);
+        Ok(())
     }
 
     fn copy(&mut self) -> Option<char> {
-        self.next().inspect(|next| self.written.push(*next))
+        let mut rest = self.rest.chars();
+        let next = rest.next()?;
+        self.rest = rest.as_str();
+        self.written.push(next);
+        Some(next)
     }
 
     fn copy_until(&mut self, is_end: impl Fn(char) -> bool) {
@@ -125,50 +285,5 @@ impl Script<'_> {
                 self.copy();
             }
         }
-    }
-
-    /// Writes the text in POSIX's form, in which only a backslash and a line break are escaped.
-    fn text(&mut self) {
-        self.rest = self.rest.trim_start_matches([' ', '\t']);
-        if matches!(self.rest, "" | "\\") {
-            return self.copy_until(|_| false);
-        }
-        if let Some(rest) = self.rest.strip_prefix('\\') {
-            self.rest = rest.strip_prefix('\n').unwrap_or(rest);
-        }
-        let mut bytes = Vec::new();
-        while let Some(next) = self.next().filter(|next| *next != '\n') {
-            match next {
-                '\\' => bytes.extend(self.escaped()),
-                plain => bytes.extend(escape::decode(plain.to_string())),
-            }
-        }
-        let text = escape::encode(&bytes).replace('\\', "\\\\").replace('\n', "\\\n");
-        self.written += &format!("\\\n{text}\n");
-    }
-
-    fn escaped(&mut self) -> Vec<u8> {
-        let Some(letter) = self.next() else { return Vec::new() };
-        let byte = match letter {
-            'a' => Some(7),
-            'f' => Some(12),
-            'n' => Some(b'\n'),
-            'r' => Some(b'\r'),
-            't' => Some(b'\t'),
-            'v' => Some(11),
-            'c' => self.next().map(|control| control.to_ascii_uppercase() as u8 ^ 0x40),
-            'd' => self.number(10, 3),
-            'o' => self.number(8, 3),
-            'x' => self.number(16, 2),
-            _ => None,
-        };
-        byte.map_or_else(|| escape::decode(letter.to_string()), |byte| vec![byte])
-    }
-
-    fn number(&mut self, radix: u32, most: usize) -> Option<u8> {
-        let length = self.rest.chars().take(most).take_while(|c| c.is_digit(radix)).count();
-        let (digits, rest) = self.rest.split_at_checked(length)?;
-        self.rest = rest;
-        u32::from_str_radix(digits, radix).ok().map(|number| number as u8)
     }
 }

@@ -34,8 +34,8 @@ const BUFFER_BYTES: usize = 1 << 20;
 /// The time given to the copy of a file that may be changed, by which a change shows.
 const UNCHANGED: SystemTime = UNIX_EPOCH;
 /// A prefix ends with one of these. A relative name follows the first, and an absolute one the second.
-const RELATIVE_MARK: &str = "=/";
-const ABSOLUTE_MARK: &str = "+";
+const RELATIVE_MARK: &str = "r/";
+const ABSOLUTE_MARK: &str = "a";
 
 /// Makes a temporary folder that other users cannot enter. This process has no umask to see to that.
 pub fn private_folder() -> io::Result<TempDir> {
@@ -158,6 +158,7 @@ impl<'a> Staging<'a> {
 
     /// Gives the program `content` in the place of a file, and returns the word that names it.
     pub fn substitute(&mut self, word: &str, content: &[u8]) -> io::Result<String> {
+        self.count(content.len() as u64)?;
         let staged = self.prefixed(word);
         let place = escape::path(&staged);
         make_folders(place.parent().unwrap_or(&place))?;
@@ -195,7 +196,7 @@ impl<'a> Staging<'a> {
     }
 
     /// Runs the program, and copies back what it has written.
-    pub fn run(mut self, name: &str, args: &[String]) -> io::Result<i32> {
+    pub fn run(&mut self, name: &str, args: &[String]) -> io::Result<i32> {
         let mut status = if self.prefixes == 0 {
             host::run(self.job, name, args, &self.cwd())?
         } else {
