@@ -122,6 +122,9 @@ fn refuse_combinations(
         "grep" if matches!(parsed.value("--color --colour"), Some("always" | "force" | "yes")) => {
             "colour"
         }
+        "grep" if parsed.has("l --files-with-matches") && parsed.has("L --files-without-match") => {
+            "-l with -L"
+        }
         // bashkit would count the bytes of an escape.
         "grep" if parsed.has("b --byte-offset") && (counts_bytes || parsed.has("a --text")) => {
             "-b on binary data"

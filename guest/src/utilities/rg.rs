@@ -5,28 +5,30 @@ use std::path::Path;
 
 use globset::GlobBuilder;
 
-use crate::escape;
 use crate::files::is_folder;
 use crate::job::Job;
 use crate::notice::unsupported;
 use crate::options::Options;
 
-/// Returns the same command line, with its globs repeated in a corrected form, and one more for all that is in each excluded folder.
+/// Returns the same command line, with its globs repeated in a corrected form, and one more for all that
+/// is in each excluded folder.
 pub fn arguments(
     job: &Job,
     args: &[String],
     parsed: &Options,
     paths: &[&str],
 ) -> io::Result<Vec<String>> {
-    let cwd = escape::word(&job.cwd).replace(['*', '[', ']', '{', '}', '\\'], "?");
     let mut globs = Vec::new();
     let mut folders = Vec::new();
     for (name, value) in parsed.options.iter().filter(|(name, _)| name == "g" || name == "--iglob")
     {
         let option = if name == "g" { "--glob" } else { "--iglob" };
         let (sign, glob) = value.strip_prefix('!').map_or(("", value.as_str()), |glob| ("!", glob));
-        let top = if glob.starts_with('/') { cwd.trim_end_matches('/') } else { "" };
-        globs.push(format!("{option}={sign}{top}{glob}"));
+        // bashkit matches a glob against the whole relative path only if it has a slash. No path is `//`.
+        globs.push(match glob.strip_prefix('/') {
+            Some(name) if !name.contains('/') => format!("{option}={sign}{{{name},//}}"),
+            relative => format!("{option}={sign}{}", relative.unwrap_or(glob)),
+        });
         if sign == "!" {
             let folder = glob.trim_end_matches('/');
             let folder =
@@ -36,7 +38,7 @@ pub fn arguments(
             if paths.iter().any(|path| lies_in(job, path, &folder)) {
                 return Err(unsupported(&format!("searching a folder that `{value}` excludes")));
             }
-            folders.push(format!("{option}=!{top}{folder}/**"));
+            folders.push(format!("{option}=!{}/**", folder.trim_start_matches('/')));
         }
     }
     // The last glob that matches counts. No glob leads the real `rg` into a folder that it has skipped.

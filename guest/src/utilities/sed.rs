@@ -124,9 +124,17 @@ impl Command<'_> {
         more_options: &[String],
         files: &[String],
     ) -> io::Result<i32> {
-        let mut script =
-            Script { rest: &self.script, written: String::new(), files: BTreeMap::new() };
+        let mut script = Script {
+            rest: &self.script,
+            written: String::new(),
+            prints_names: false,
+            files: BTreeMap::new(),
+        };
         script.rewrite(staging)?;
+        // The name of a copy is corrected only on the standard streams.
+        if script.prints_names && !more_options.is_empty() {
+            return Err(unsupported("`F` with -i"));
+        }
         let mut args = [&self.options, more_options].concat();
         // GNU's then refuses any file or command that the scan has missed. BSD's runs no commands.
         if cfg!(target_os = "linux") && script.files.is_empty() {
@@ -205,6 +213,7 @@ impl Command<'_> {
 struct Script<'a> {
     rest: &'a str,
     written: String,
+    prints_names: bool,
     /// The word for each file's copy, by its name and whether it is written.
     files: BTreeMap<(&'a str, bool), String>,
 }
@@ -230,6 +239,7 @@ impl Script<'_> {
                 'a' | 'i' | 'c' => self.delimited('\n', false),
                 'r' | 'R' => self.file(staging, false)?,
                 'w' | 'W' => self.file(staging, true)?,
+                'F' => self.prints_names = true,
                 'e' => return Err(unsupported("running a command with `e`")),
                 _ => {}
             }
