@@ -223,6 +223,10 @@ pub fn install(job: &Job, args: &[String]) -> io::Result<i32> {
         Options::parse(args, "mt", &[LONGS, &["--mode:m"]].concat())?.allow_only("DTcdmtv")?;
     if parsed.has("v") && parsed.has("Dd") {
         return Err(unsupported("-v with -D or -d"));
+    } else if parsed.has("d")
+        && parsed.value("m").is_some_and(|mode| u32::from_str_radix(mode, 8).is_err())
+    {
+        return Err(unsupported("-d with a mode that is not octal"));
     }
     let mode = apply_mode(parsed.value("m").unwrap_or("755"), 0, parsed.has("d"), 0);
     let mode = mode.ok_or_else(|| io::Error::other("invalid mode"))?;
