@@ -118,12 +118,16 @@ fn refuse_combinations(
 ) -> io::Result<()> {
     let names_its_files =
         "Hl --files-with-matches --files-without-match --json --vimgrep --with-filename";
+    let summaries = ["L --files-without-match", "c --count", "l --files-with-matches"];
     Err(unsupported(match name {
         "grep" if matches!(parsed.value("--color --colour"), Some("always" | "force" | "yes")) => {
             "colour"
         }
-        "grep" if parsed.has("l --files-with-matches") && parsed.has("L --files-without-match") => {
-            "-l with -L"
+        "grep" if summaries.iter().filter(|it| parsed.has(it)).count() > 1 => {
+            "more than one of -L, -c and -l"
+        }
+        "rg" if parsed.has("--files") && parsed.has("cl --count --files-with-matches") => {
+            "--files with -c or -l"
         }
         // bashkit would count the bytes of an escape.
         "grep" if parsed.has("b --byte-offset") && (counts_bytes || parsed.has("a --text")) => {

@@ -162,7 +162,10 @@ pub fn mv(job: &Job, args: &[String]) -> io::Result<i32> {
             return Ok(());
         } else if old.as_ref().is_some_and(|(path, _)| *path == source || *path == followed) {
             return Err(io::Error::other(format!("it and '{to}' are the same file")));
-        } else if is_link_with_slash(job, from) || is_link_with_slash(job, to) {
+        } else if is_link_with_slash(job, from)
+            || is_link_with_slash(job, to)
+            || (to.ends_with('/') && !is_folder(&found))
+        {
             return Err(Errno::NOTDIR.into());
         } else if !is_folder(&found) && is_kept(&parsed, &found, old.map(|(_, old)| old)) {
             return Ok(());

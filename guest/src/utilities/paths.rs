@@ -39,7 +39,10 @@ fn resolve(job: &Job, parsed: &Options, word: &str) -> io::Result<PathBuf> {
             match job.files().stat(&job.path(word), true) {
                 Ok(_) => {}
                 Err(_) if matches!(last, Some(("m", _))) => {}
-                Err(error) if last.is_none() && error.kind() == io::ErrorKind::NotFound => {}
+                Err(error)
+                    if last.is_none()
+                        && error.kind() == io::ErrorKind::NotFound
+                        && !word.contains("/..") => {}
                 Err(error) => return Err(error),
             }
             Ok(bashkit::normalize_path(&job.path(word)))
