@@ -198,6 +198,11 @@ pub fn stream(path: &Path) -> Option<u8> {
     }
 }
 
+/// Returns the descriptor that a path such as `/dev/stdin` or `/dev/fd/3` names.
+pub fn descriptor(path: &str) -> Option<i32> {
+    stream(path.as_ref()).map(i32::from).or(crate::files::substitution(path.as_ref()))
+}
+
 fn metadata(found: &Attributes) -> Metadata {
     let seconds = Duration::from_secs(found.modified_seconds.unsigned_abs());
     let modified = if found.modified_seconds < 0 {

@@ -9,3 +9,4 @@ mod likeness;
 mod network;
 mod python;
 mod redirections;
+mod utilities;

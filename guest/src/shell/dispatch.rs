@@ -23,14 +23,13 @@ use rustix::fs::FileType;
 
 use super::bridge::{External, Naming};
 use super::builtins::NAMED;
-use super::redirect::descriptor;
 use super::rewrite::{self, ScriptFacts};
 use super::steps::{PROCESS, STEP};
 use super::{Shell, refusals, scan, traps};
 use crate::escape;
 use crate::files::kind;
 use crate::job::Process;
-use crate::view::{Overlay, Pending};
+use crate::view::{Overlay, Pending, descriptor};
 
 pub const FOUND: &str = "bulkhead-found";
 /// With a name after it, this path runs bashkit's own builtin, whatever has that name here.
@@ -260,7 +259,7 @@ impl Overlay for Dispatch {
     }
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
-        if self.0.shell.upgrade()?.is_utility && !path.starts_with(BUNDLED) {
+        if !self.0.shell.upgrade()?.runs_files && !path.starts_with(BUNDLED) {
             return None;
         }
         if let Ok(name) = path.strip_prefix(BUNDLED) {

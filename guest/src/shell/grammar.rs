@@ -1,10 +1,10 @@
 //! Finds where each command begins and ends. Text that is no valid script is kept as it is, for
 //! bashkit to complain of.
 
-use super::conditions::{BINARY, UNARY, letter};
 use super::refusals;
 use super::scan::{MAX_NESTING, Scanner, ends_word, is_arithmetic};
 use super::syntax::{Command, Kind, Part, Redirect};
+use super::test::{BINARY, UNARY, letter};
 
 /// The redirection operators, longest first so that no prefix matches early.
 const OPERATORS: &[&str] =
@@ -192,7 +192,7 @@ impl Scanner<'_> {
         Some(Kind::Definition(self.known.originals.add(typed)))
     }
 
-    /// Copies a `[[ … ]]`. Its tests of files and options are handed to [our `test`](super::conditions).
+    /// Copies a `[[ … ]]`. Its tests of files and options are handed to [our `test`](super::test).
     fn test(&mut self) {
         let mut begins_a_test = true;
         while !self.rest.is_empty() && self.token() != "]]" {

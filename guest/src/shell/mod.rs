@@ -3,7 +3,6 @@
 mod arguments;
 mod bridge;
 mod builtins;
-mod conditions;
 mod descriptors;
 mod dispatch;
 mod external;
@@ -17,6 +16,7 @@ mod scan;
 mod steps;
 mod stream;
 mod syntax;
+mod test;
 mod traps;
 mod wrapped;
 
@@ -146,13 +146,12 @@ pub fn run_bundled(
         copy.map_or(word.clone(), |copy| before.to_owned() + &escape::word(copy.path()))
     });
     let mut options = ExecOptions::new().positional(args);
-    // bashkit streams from a utility only if it is called by its name. These run no commands.
-    let mut text = match name {
-        "cat" | "grep" => {
-            shell.names.registry.remove(name);
-            format!("{name} \"$@\"")
-        }
-        _ => format!("{BUNDLED}{name} \"$@\""),
+    // bashkit streams from a utility only if it is called by its name. This one runs no commands.
+    let mut text = if name == "grep" {
+        shell.names.registry.remove(name);
+        format!("{name} \"$@\"")
+    } else {
+        format!("{BUNDLED}{name} \"$@\"")
     };
     match feed {
         Feed::Nothing => {}
@@ -214,6 +213,8 @@ struct Shell {
     contents: Contents,
     /// Whether it runs one of bashkit's utilities, and not a script.
     is_utility: bool,
+    /// Whether it may read a file in order to run it. Of the utilities, only `find` does.
+    runs_files: bool,
     view: Arc<View>,
     names: Arc<CommandNames>,
     processes: Mutex<Processes>,
@@ -233,6 +234,7 @@ impl Shell {
         let registry = BuiltinRegistry::new();
         let mut built = None;
         let is_utility = utility.is_some();
+        let runs_files = utility.is_none_or(|name| name == "find");
         let shell = Arc::new_cyclic(|shell: &Weak<Self>| {
             let names =
                 Arc::new(CommandNames::new(shell.clone(), job.process.clone(), registry.clone()));
@@ -261,13 +263,14 @@ impl Shell {
                 job,
                 contents,
                 is_utility,
+                runs_files,
                 view,
                 names,
             }
         });
         builtins::register(&shell);
         if !is_utility {
-            conditions::register(&shell);
+            test::register(&shell);
             redirect::register(&shell);
             traps::register(&shell);
             wrapped::register(&shell);
@@ -277,7 +280,11 @@ impl Shell {
 
     /// Stops the whole script before it goes wrong, and says what to write `instead`.
     fn refuse(&self, what: &str, instead: &str) {
-        notice::say(&format!("bash: {}. {instead}", unsupported(what)));
+        self.stop_at(&unsupported(what), instead);
+    }
+
+    fn stop_at(&self, error: &io::Error, instead: &str) {
+        notice::say(&format!("bash: {error}. {instead}"));
         self.has_refused.store(true, Ordering::Relaxed);
         self.job.stop.send(Signal::TERM.as_raw());
     }
@@ -354,10 +361,7 @@ impl Shell {
     /// Returns a function that unescapes bashkit's output and writes it to `stream`.
     fn sink<'a>(&'a self, stream: &'a File) -> impl FnMut(&[u8]) -> io::Result<()> + Send + 'a {
         let mut splitter = CharacterSplitter::default();
-        move |chunk| match self.contents {
-            Contents::Bytes => write_all(stream, chunk),
-            _ => write_all(stream, &escape::decode(splitter.next(chunk))),
-        }
+        move |chunk| write_all(stream, &escape::decode(splitter.next(chunk)))
     }
 
     /// Resolves when background jobs have outlived the script by `LINGER`. They are part of this process, whose caller

@@ -16,9 +16,10 @@ use super::Shell;
 use super::descriptors::Process;
 use super::steps::process_of;
 use super::stream::Stream;
-use crate::files::{kind, read_whole, substitution};
+use crate::files::{kind, read_whole};
 use crate::job::Job;
-use crate::{escape, notice, view};
+use crate::view::descriptor;
+use crate::{escape, notice};
 
 /// Makes one redirection. It takes the site, the redirection's index, `1` if it is to last, and then
 /// the descriptor, the operator and the target, unless the command has none.
@@ -45,11 +46,6 @@ pub fn register(shell: &Arc<Shell>) {
     for name in [OPEN, EMIT, PATH, NAMED_DESCRIPTOR, PROBE, SAY, VERDICT, COPY] {
         shell.names.registry.insert(name, Arc::new(Helper(Arc::downgrade(shell), name)));
     }
-}
-
-/// Returns the descriptor that a path such as `/dev/stdin` or `/dev/fd/3` names.
-pub fn descriptor(path: &str) -> Option<i32> {
-    view::stream(path.as_ref()).map(i32::from).or(substitution(path.as_ref()))
 }
 
 struct Helper(Weak<Shell>, &'static str);

@@ -7,12 +7,12 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::builtins::{EXEC, EXPORT, NAMED, REFUSE};
-use super::conditions::TEST;
 use super::dispatch::is_builtin;
 use super::listing::Originals;
 use super::redirect::{COPY, EMIT, NAMED_DESCRIPTOR, OPEN, PATH, PROBE, SAY, VERDICT};
 use super::steps::{JOB, PID, PROCESS, STEP};
 use super::syntax::{Command, Kind, Part, Redirect};
+use super::test::TEST;
 use super::wrapped::STATUS;
 use crate::escape::inert;
 
