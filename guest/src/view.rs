@@ -89,6 +89,11 @@ pub trait Overlay: Send + Sync {
 
     /// Is called with the attributes of each real file that is examined.
     fn observed(&self, _found: &Attributes) {}
+
+    /// Is called with the entries of each folder that is listed, and may refuse that.
+    fn listed(&self, _entries: &[DirEntry]) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub struct View {
@@ -293,7 +298,9 @@ impl FileSystem for View {
         let entries = to_bashkit_result(self.files(path).list(&escape::path(path)))?;
         let entry =
             |(name, found)| DirEntry { name: escape::word(name), metadata: metadata(&found) };
-        Ok(entries.into_iter().map(entry).collect())
+        let entries: Vec<_> = entries.into_iter().map(entry).collect();
+        to_bashkit_result(self.overlay.listed(&entries))?;
+        Ok(entries)
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {

@@ -142,6 +142,7 @@ fn what_cannot_be_done_is_said_even_if_errors_are_hidden() {
         "bash --rcfile x",
         "curl -K config",
         "ulimit -n 64",
+        "f() { caller; }; f",
         "f() { f; }; f",
     ] {
         let output = test_box.shell(&format!("{{ {command}; }} 2>/dev/null"));

@@ -38,6 +38,7 @@ pub fn register(shell: &Arc<Shell>) {
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
     registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
     registry.insert(EXPORT, Arc::new(Export));
+    registry.insert("caller", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "caller"))));
     registry.insert("times", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "times"))));
     registry.insert("ulimit", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "ulimit"))));
     registry.insert_command(FEED, FeedInput(weak()));

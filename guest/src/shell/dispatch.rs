@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use bashkit::hooks::{HookAction, ToolEvent};
-use bashkit::{Builtin, BuiltinRegistry, CommandResolver, Metadata};
+use bashkit::{Builtin, BuiltinRegistry, CommandResolver, DirEntry, Metadata};
 use bulkhead_proto::lock;
 use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType;
@@ -251,6 +251,17 @@ impl Overlay for Dispatch {
     fn observed(&self, found: &Attributes) {
         lock(&self.0.state).is_executable =
             found.mode & 0o111 != 0 && kind(found) == FileType::RegularFile;
+    }
+
+    fn listed(&self, entries: &[DirEntry]) -> io::Result<()> {
+        if lock(&self.0.known).descends
+            && let Some((what, instead)) = refusals::of_listing(entries)
+            && let Some(shell) = self.0.shell.upgrade().filter(|shell| !shell.is_utility)
+        {
+            shell.refuse(what, instead);
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        Ok(())
     }
 
     fn step<'a>(&self, path: &'a Path, content: &'a [u8]) -> Option<Pending<'a>> {

@@ -104,6 +104,7 @@ impl Scanner<'_> {
         self.nesting += 1;
         let start = self.rest;
         let outer = self.refusal.take();
+        let outer_replacements = std::mem::take(&mut self.replacements);
         if self.token() == "coproc" {
             // It is refused, but must first be parsed.
             self.skip("coproc");
@@ -126,7 +127,8 @@ impl Scanner<'_> {
         let typed = start.get(..start.len() - self.rest.len()).unwrap_or_default();
         let refusal = std::mem::replace(&mut self.refusal, outer);
         let refusal = refusal.or(refusals::of_command(&kind, typed));
-        Command { refusal, kind, parts, ..Command::default() }
+        let replacements = std::mem::replace(&mut self.replacements, outer_replacements);
+        Command { refusal, replacements, kind, parts, ..Command::default() }
     }
 
     /// Parses a compound command or a function's definition, if one is next.
@@ -208,7 +210,7 @@ impl Scanner<'_> {
                 let start = self.rest;
                 self.word();
                 let typed = start.get(..start.len() - self.rest.len()).unwrap_or_default();
-                self.refusal = self.refusal.or(refusals::of_regex(typed));
+                self.refusal = self.refusal.or(refusals::of_regex(typed, self.known.reads_matches));
             } else {
                 self.word();
             }

@@ -11,7 +11,7 @@ use super::dispatch::is_builtin;
 use super::listing::Originals;
 use super::redirect::{COPY, EMIT, NAMED_DESCRIPTOR, OPEN, PATH, PROBE, SAY, VERDICT};
 use super::steps::{JOB, PID, PROCESS, STEP};
-use super::syntax::{Command, Kind, Part, Redirect};
+use super::syntax::{Command, Kind, Part, Redirect, Refusal};
 use super::test::TEST;
 use super::wrapped::STATUS;
 use crate::escape::inert;
@@ -34,6 +34,12 @@ pub struct ScriptFacts {
     pub draws: bool,
     /// A function or a compound command may set a trap.
     pub sets_traps: bool,
+    /// `set -u` may be in force.
+    pub forbids_unset: bool,
+    /// `BASH_REMATCH` is used.
+    pub reads_matches: bool,
+    /// A pattern may look inside a folder that another has matched.
+    pub descends: bool,
     pub originals: Originals,
 }
 
@@ -79,6 +85,22 @@ pub fn condition(assigned: &str, test: &str) -> String {
 /// A command that ends the shell, as it cannot do `what`.
 fn refusal(what: &str, instead: &str) -> String {
     format!("{REFUSE} '{}' '{}'", inert(what), inert(instead))
+}
+
+/// Returns the steps that refuse a value of these variables which is special in a replacement. Other
+/// characters become `x`, so that the path stays valid. The range holds the backslash.
+fn check_replacements(variables: &[String]) -> String {
+    let step = |name| before("replacement", &format!("/x${{{name}+${{{name}//[!&Z-^]/x}}}}"));
+    variables.iter().map(step).collect()
+}
+
+/// Returns substitutions that print nothing, and make a command's checks for a here-document.
+pub fn document_checks(refused: Option<Refusal>, replacements: &[String]) -> String {
+    match refused {
+        Some((what, instead)) => format!("$({})", refusal(what, instead)),
+        None if replacements.is_empty() => String::new(),
+        None => format!("$({{ {}; }}{})", quietly(SAY, ""), check_replacements(replacements)),
+    }
 }
 
 /// Returns the rewritten text of these parts.
@@ -197,6 +219,10 @@ impl Writer<'_> {
             Kind::Subshell if command.redirects().next().is_none() => self.subshell(command),
             Kind::Subshell => self.redirected(command, self.subshell(command)),
             Kind::Compound => self.redirected(command, self.parts(&command.parts)),
+        };
+        let text = match &command.replacements[..] {
+            [] => text,
+            variables => format!("{{ {text}; }}{}", check_replacements(variables)),
         };
         match command.refusal.or_else(|| command.redirects().find_map(Redirect::refusal)) {
             Some((what, instead)) => format!("{{ {}; {text}; }}", refusal(what, instead)),

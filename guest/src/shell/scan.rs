@@ -14,14 +14,14 @@ use crate::escape::{self, inert};
 const DOCUMENT: &str = "\u{10FF00}document\u{10FF00}";
 /// Text that is nested deeper is copied unchanged. bashkit's own limit is lower.
 pub const MAX_NESTING: usize = 200;
+/// bashkit leaves out elements of these arrays that bash has.
+const CALL_STACK: &[&str] = &["BASH_LINENO[", "BASH_SOURCE[", "FUNCNAME["];
 
 /// Returns the script with all repairs made, and adds what it shows to `known`.
 pub fn rewrite_script(text: &str, known: &mut ScriptFacts) -> String {
-    let sets = |option| text.split("set ").skip(1).any(|it: &str| it.lines().take(1).any(option));
-    known.traces |= sets(|line: &str| {
-        let mut words = line.split([' ', ';']).take(4);
-        words.any(|word| word == "xtrace" || (word.starts_with('-') && word.contains('x')))
-    });
+    known.traces |= may_set(text, "xtrace", 'x');
+    known.forbids_unset |= may_set(text, "nounset", 'u');
+    known.reads_matches |= text.contains("BASH_REMATCH");
     known.draws |= text.contains("RANDOM");
     let pass = |known: &mut ScriptFacts| {
         let mut scanner = Scanner::new(text, 0, known);
@@ -34,6 +34,28 @@ pub fn rewrite_script(text: &str, known: &mut ScriptFacts) -> String {
     let output = pass(known);
     // A substitution may call a function that is defined further on.
     if before == facts(known) { output } else { pass(known) }
+}
+
+/// Whether a script may turn on the option with this name and letter.
+fn may_set(text: &str, option: &str, letter: char) -> bool {
+    let mut lines = text.split("set ").skip(1).filter_map(|it| it.lines().next());
+    lines.any(|line| {
+        let mut words = line.split([' ', ';']).take(8);
+        words.any(|word| word == option || (word.starts_with('-') && word.contains(letter)))
+    })
+}
+
+/// Splits a variable's name from the start of `text`, with its subscript if that has no effect.
+fn split_variable(text: &str) -> (&str, &str) {
+    let is_in_name = |it: char| it == '_' || it.is_ascii_alphanumeric();
+    let rest = text.trim_start_matches(is_in_name);
+    let is_plain = |subscript: &str| {
+        subscript.chars().all(|it| is_in_name(it) || "$\"+-. ".contains(it))
+            && !["++", "--", "RANDOM"].iter().any(|it| subscript.contains(it))
+    };
+    let element = rest.strip_prefix('[').and_then(|it| it.split_once(']'));
+    let rest = element.filter(|(subscript, _)| is_plain(subscript)).map_or(rest, |(_, it)| it);
+    text.split_at(text.len() - rest.len())
 }
 
 /// Whether the text after a `((` is arithmetic, and not a subshell inside another.
@@ -99,6 +121,14 @@ struct HereDocument {
     number: usize,
 }
 
+/// Where an expansion stands. Outside a plain word, bashkit reads it from raw text.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Word,
+    Braces,
+    Arithmetic,
+}
+
 /// Moves through a script, copying it from `rest` to `output`.
 pub struct Scanner<'a> {
     pub rest: &'a str,
@@ -111,8 +141,9 @@ pub struct Scanner<'a> {
     pub assignments: usize,
     /// Why the command that is being read cannot run, as far as its words tell.
     pub refusal: Option<Refusal>,
-    /// Whether it is inside `${…}` or arithmetic.
-    is_raw: bool,
+    /// Its [`replacements`](super::syntax::Command::replacements) so far.
+    pub replacements: Vec<String>,
+    place: Place,
     pub nesting: usize,
     pub known: &'a mut ScriptFacts,
 }
@@ -127,7 +158,8 @@ impl<'a> Scanner<'a> {
             documents,
             assignments: 0,
             refusal: None,
-            is_raw: false,
+            replacements: Vec::new(),
+            place: Place::Word,
             nesting,
             known,
         }
@@ -219,7 +251,8 @@ impl<'a> Scanner<'a> {
     }
 
     pub fn word(&mut self) {
-        let length = self.rest.len();
+        let (start, length) = (self.rest, self.rest.len());
+        let mut is_pattern = false;
         loop {
             if let Some(opening) = ["<(", ">("].into_iter().find(|it| self.rest.starts_with(it)) {
                 self.substitution(opening);
@@ -227,8 +260,11 @@ impl<'a> Scanner<'a> {
                 // An array or an extended glob.
                 self.balanced();
             } else if self.rest.is_empty() || self.rest.starts_with(ends_word) {
+                let typed = start.get(..length - self.rest.len()).unwrap_or_default();
+                self.known.descends |= is_pattern && (typed.contains('/') || typed.contains("**"));
                 return;
             } else {
+                is_pattern |= self.rest.starts_with(['*', '?', '[']);
                 self.part(false);
             }
         }
@@ -269,15 +305,7 @@ impl<'a> Scanner<'a> {
         } else if self.skip("$BASHPID") || self.skip("${BASHPID}") {
             self.put(&format!("$((${{BASHPID}}+${{{PID}}}-1+${{{PROCESS}}}*4099))"));
         } else if self.take("${") {
-            let operator =
-                self.rest.trim_start_matches(|it: char| it == '_' || it.is_alphanumeric());
-            self.assignments +=
-                usize::from(operator.starts_with(":=") || operator.starts_with('='));
-            let was_raw = std::mem::replace(&mut self.is_raw, true);
-            while !self.rest.is_empty() && !self.take("}") {
-                self.part(is_quoted);
-            }
-            self.is_raw = was_raw;
+            self.braces(is_quoted);
         } else if self.take("\"") {
             while !self.rest.is_empty() && !self.take("\"") {
                 self.part(true);
@@ -304,6 +332,84 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    /// Copies the rest of a `${…}`.
+    fn braces(&mut self, is_quoted: bool) {
+        let (variable, operator) = split_variable(self.rest);
+        self.assignments += usize::from(operator.starts_with(":=") || operator.starts_with('='));
+        let outer = self.place;
+        // Unless an operator follows, bashkit does not check that an element is set, and may not find
+        // it inside other braces. This one removes nothing.
+        let needs_operator = match outer {
+            Place::Word => {
+                self.known.forbids_unset && !CALL_STACK.iter().any(|it| variable.starts_with(it))
+            }
+            Place::Braces => true,
+            Place::Arithmetic => false,
+        };
+        if needs_operator && variable.ends_with(']') && operator.starts_with('}') {
+            self.copy(variable.len());
+            self.put("%");
+        }
+        let operator = operator.trim_start_matches(['[', '@', '*', ']']);
+        let has_pattern = operator.starts_with(['/', '#', '%']);
+        // How many slashes come before the replacement.
+        let mut slashes =
+            ["//", "/"].iter().find(|it| operator.starts_with(**it)).map(|it| it.len() + 1);
+        if outer == Place::Word {
+            self.place = Place::Braces;
+        }
+        let (start, mut is_literal) = (self.output.len(), false);
+        while !self.rest.is_empty() && !self.take("}") {
+            if self.rest.starts_with('/') {
+                slashes = slashes.map(|left| left.saturating_sub(1));
+            }
+            is_literal ^= is_quoted && self.rest.starts_with('\'');
+            let part = self.rest;
+            match slashes {
+                Some(left) if self.rest.starts_with('$') => self.in_replacing(left == 0, is_quoted),
+                // In double quotes bashkit removes the backslash twice.
+                _ if is_quoted && has_pattern && !is_literal && self.take(r"\\") => self.put(r"\\"),
+                _ => self.part(is_quoted),
+            }
+            let part = part.get(..part.len() - self.rest.len()).unwrap_or_default();
+            if has_pattern && part.starts_with('"') && part.contains(r"\\") {
+                self.refusal = self.refusal.or(Some(refusals::QUOTED_BACKSLASH));
+            }
+        }
+        let has_quotes = || self.output.get(start..).is_some_and(|it| it.contains('"'));
+        if slashes.is_some() && outer == Place::Braces && has_quotes() {
+            self.refusal = self.refusal.or(Some(refusals::NESTED_REPLACEMENT));
+        }
+        self.place = outer;
+    }
+
+    /// Copies an unquoted expansion in the pattern or the replacement of a `${name/…/…}`, which
+    /// bashkit would end at the first unquoted brace.
+    fn in_replacing(&mut self, is_replacement: bool, is_quoted: bool) {
+        let braced = self.rest.strip_prefix("${");
+        let (name, rest) = split_variable(braced.or(self.rest.get(1..)).unwrap_or_default());
+        let is_name = !name.is_empty() && !name.starts_with('[');
+        if is_replacement && is_name {
+            self.replacements.push(name.to_owned());
+        }
+        let is_short = name.len() == 1 || !name.starts_with(|it: char| it.is_ascii_digit());
+        let is_bare = is_name && is_short && !name.ends_with(']');
+        if braced.is_none() {
+            self.part(is_quoted);
+        } else if let Some(rest) = rest.strip_prefix('}').filter(|_| is_bare) {
+            let goes_on = rest.starts_with(|it: char| "_[".contains(it) || it.is_alphanumeric());
+            self.put(&format!("${name}{}", if goes_on { "\"\"" } else { "" }));
+            self.rest = rest;
+        } else {
+            if !is_replacement {
+                self.refusal = self.refusal.or(Some(refusals::COMPUTED_PATTERN));
+            }
+            self.put("\"");
+            self.part(is_quoted);
+            self.put("\"");
+        }
+    }
+
     /// Rewrites the command or process substitution that is next, and begins with `opening`.
     fn substitution(&mut self, opening: &str) {
         if self.nesting >= MAX_NESTING {
@@ -311,10 +417,11 @@ impl<'a> Scanner<'a> {
         }
         self.skip(opening);
         self.nesting += 1;
-        let (assignments, is_raw) = (self.assignments, std::mem::take(&mut self.is_raw));
+        let (assignments, place) =
+            (self.assignments, std::mem::replace(&mut self.place, Place::Word));
         let parts = self.script(true);
         self.assignments = assignments;
-        self.is_raw = is_raw;
+        self.place = place;
         if self.skip(")") {
             let scripts = rewrite::substitution(opening, &parts, self.known);
             self.substitute(scripts);
@@ -349,24 +456,32 @@ impl<'a> Scanner<'a> {
 
     fn substitute(&mut self, scripts: [String; 2]) {
         // Where bashkit reads a substitution from raw text, it may end at a brace or a bracket, and an
-        // empty one counts as 0. So it gets one, with nothing to misread.
+        // empty one counts as 0. So it gets nothing to misread, and in arithmetic only one.
         let word = self
             .output
             .get(self.output.floor_char_boundary(self.output.len().saturating_sub(256))..);
         let is_subscript = word.is_some_and(|word| word.rfind('[') > word.rfind(']'));
-        self.output += &if self.is_raw || is_subscript {
-            let script = self.with_documents(&rewrite::joined(scripts));
-            let lines: String = script.matches('\n').collect();
-            format!("$(eval {STORED}{}{lines})", self.known.originals.add(&script))
-        } else {
-            scripts.map(|script| format!("$({script})")).concat()
+        let text = match self.place {
+            _ if is_subscript => self.stored(&rewrite::joined(scripts)),
+            Place::Arithmetic => self.stored(&rewrite::joined(scripts)),
+            // Only the second script can tell that an earlier error has kept the first from running.
+            Place::Braces => scripts.map(|script| self.stored(&script)).concat(),
+            Place::Word => scripts.map(|script| format!("$({script})")).concat(),
         };
+        self.output += &text;
+    }
+
+    /// Returns a substitution that names this script instead of holding it.
+    fn stored(&mut self, script: &str) -> String {
+        let script = self.with_documents(script);
+        let lines: String = script.matches('\n').collect();
+        format!("$(eval {STORED}{}{lines})", self.known.originals.add(&script))
     }
 
     fn arithmetic(&mut self) {
-        let was_raw = std::mem::replace(&mut self.is_raw, true);
+        let outer = std::mem::replace(&mut self.place, Place::Arithmetic);
         self.balanced();
-        self.is_raw = was_raw;
+        self.place = outer;
     }
 
     fn balanced(&mut self) {
@@ -414,7 +529,8 @@ impl<'a> Scanner<'a> {
             }
             let mut inner = Scanner::new(&body, self.nesting + 1, self.known);
             inner.document(expands);
-            let word = inner.finish();
+            let checks = rewrite::document_checks(inner.refusal, &inner.replacements);
+            let word = inner.finish() + &checks;
             if let Some(document) = self.documents.get_mut(number) {
                 *document = word;
             }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::descriptors::{End, Process, ROOT};
 use super::stream::Stream;
-use super::{Shell, listing, wrapped};
+use super::{Shell, listing, refusals, wrapped};
 use crate::files::read_whole;
 use crate::job::{BROKEN_PIPE, Job};
 use crate::{escape, notice};
@@ -123,6 +123,12 @@ impl Shell {
         let numbers: Vec<i64> = words.map_while(|word| word.parse().ok()).collect();
         match (name, &numbers[..]) {
             ("none", _) => {}
+            ("replacement", _) if path.contains('&') || path.contains(r"\\") => {
+                let (what, instead) = refusals::SPECIAL_REPLACEMENT;
+                self.refuse(what, instead);
+                return Err(Errno::CANCELED.into());
+            }
+            ("replacement", _) => {}
             ("out", &[id]) => self.print(id, 1, text).await?,
             ("error", &[id]) => {
                 self.with(id, |process| process.is_wrapping = false)?;

@@ -28,6 +28,8 @@ pub struct Command {
     /// Whether it writes to a pipe.
     pub feeds: bool,
     pub refusal: Option<Refusal>,
+    /// The variables that stand unquoted in the replacement of a `${name/pattern/…}`.
+    pub replacements: Vec<String>,
 }
 
 #[derive(Default, PartialEq)]
