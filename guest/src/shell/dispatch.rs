@@ -89,7 +89,7 @@ impl CommandNames {
         }
     }
 
-    fn external(&self, name: &str) -> Arc<dyn Builtin> {
+    pub fn external(&self, name: &str) -> Arc<dyn Builtin> {
         Arc::new(External { shell: self.shell.clone(), naming: Naming::Own(name.to_owned()) })
     }
 

@@ -269,7 +269,12 @@ impl Shell {
             }
         });
         builtins::register(&shell);
-        if !is_utility {
+        if is_utility {
+            // `find -exec` must not reach bashkit's own.
+            for name in ["[", "test"] {
+                shell.names.registry.insert(name, shell.names.external(name));
+            }
+        } else {
             test::register(&shell);
             redirect::register(&shell);
             traps::register(&shell);
