@@ -28,15 +28,15 @@ fn a_hosts_utility_needs_no_exec_entry_and_its_files_are_decided() {
 /// A box has no capabilities, so the mode binds root too.
 #[test]
 fn a_test_of_access_follows_the_mode() {
-    let script = r#"touch $TMPDIR/own; chmod 444 $TMPDIR/own
-        for f in README.md $TMPDIR/own scratch.txt . nope; do
+    let script = r#"own=$(mktemp); chmod 444 $own
+        for f in README.md $own scratch.txt . nope; do
             for o in -r -w -x; do
                 [ $o $f ]; printf $?; test $o $f; printf $?; eval "[[ $o $f ]]"; printf $?
                 env test $o $f; printf "$? "
             done; echo
         done
         find README.md scratch.txt -exec test -w {} \; -print
-        for f in README.md $TMPDIR/own scratch.txt; do echo more 2>/dev/null >>$f; echo $?; done"#;
+        for f in README.md $own scratch.txt; do echo more 2>/dev/null >>$f; echo $?; done"#;
     let expected = "0000 1111 1111 \n0000 1111 1111 \n1111 0000 0000 \n0000 0000 0000 \n\
         1111 1111 1111 \nscratch.txt\n1\n1\n0\n";
     for test_box in both("", "") {
