@@ -4,7 +4,9 @@
 mod checkpoints;
 mod decisions;
 mod harness;
+mod language;
 mod likeness;
 mod network;
 mod python;
 mod redirections;
+mod utilities;

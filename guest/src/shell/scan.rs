@@ -1,32 +1,75 @@
 //! Reads a script's words. [`super::grammar`] finds its commands, and [`super::rewrite`] rewrites them.
 //!
-//! Two repairs are made within words. A substitution in a simple stage's words begins by having the
-//! pipe buffered for the stage, or it would take the pipe. And bashkit's `$'\xe9'` would be a
-//! character.
+//! Within words it rewrites the substitutions and `$$`. It also repairs `$'\xe9'`, which to bashkit
+//! would be a character.
 
-use super::builtins::DRAIN;
+use super::listing::STORED;
+use super::refusals;
 use super::rewrite::{self, ScriptFacts};
-use crate::escape;
+use super::steps::{PID, PROCESS};
+use super::syntax::Refusal;
+use crate::escape::{self, inert};
 
+/// Stands on each side of a here-document's number, until its text has been read.
+const DOCUMENT: &str = "\u{10FF00}document\u{10FF00}";
 /// Text that is nested deeper is copied unchanged. bashkit's own limit is lower.
 pub const MAX_NESTING: usize = 200;
+/// bashkit leaves out elements of these arrays that bash has.
+const CALL_STACK: &[&str] = &["BASH_LINENO[", "BASH_SOURCE[", "FUNCNAME["];
 
 /// Returns the script with all repairs made, and adds what it shows to `known`.
 pub fn rewrite_script(text: &str, known: &mut ScriptFacts) -> String {
+    known.traces |= may_set(text, "xtrace", 'x');
+    known.forbids_unset |= may_set(text, "nounset", 'u');
+    known.reads_matches |= text.contains("BASH_REMATCH");
+    known.draws |= text.contains("RANDOM");
     let pass = |known: &mut ScriptFacts| {
-        let output = String::new();
-        let pending_documents = Vec::new();
-        let mut scanner = Scanner { rest: text, output, pending_documents, nesting: 0, known };
-        scanner.code(false);
-        scanner.output
+        let mut scanner = Scanner::new(text, 0, known);
+        let parts = scanner.script(false);
+        scanner.output = rewrite::write(&parts, scanner.known);
+        scanner.finish()
     };
-    let facts =
-        |known: &ScriptFacts| (known.functions.len(), known.needs_replay, known.moves_output);
+    let facts = |known: &ScriptFacts| (known.functions.len(), known.sets_traps);
     let before = facts(known);
     let output = pass(known);
     // A substitution may call a function that is defined further on.
-    let output = if before == facts(known) { output } else { pass(known) };
-    rewrite::keep_output(known) + &output
+    if before == facts(known) { output } else { pass(known) }
+}
+
+/// Whether a script may turn on the option with this name and letter.
+fn may_set(text: &str, option: &str, letter: char) -> bool {
+    let mut lines = text.split("set ").skip(1).filter_map(|it| it.lines().next());
+    lines.any(|line| {
+        let mut words = line.split([' ', ';']).take(8);
+        words.any(|word| word == option || (word.starts_with('-') && word.contains(letter)))
+    })
+}
+
+/// Splits a variable's name from the start of `text`, with its subscript if that has no effect.
+fn split_variable(text: &str) -> (&str, &str) {
+    let is_in_name = |it: char| it == '_' || it.is_ascii_alphanumeric();
+    let rest = text.trim_start_matches(is_in_name);
+    let is_plain = |subscript: &str| {
+        subscript.chars().all(|it| is_in_name(it) || "$\"+-. ".contains(it))
+            && !["++", "--", "RANDOM"].iter().any(|it| subscript.contains(it))
+    };
+    let element = rest.strip_prefix('[').and_then(|it| it.split_once(']'));
+    let rest = element.filter(|(subscript, _)| is_plain(subscript)).map_or(rest, |(_, it)| it);
+    text.split_at(text.len() - rest.len())
+}
+
+/// Whether the text after a `((` is arithmetic, and not a subshell inside another.
+pub fn is_arithmetic(text: &str) -> bool {
+    let mut open = 0usize;
+    for (at, next) in text.char_indices() {
+        match next {
+            '(' => open += 1,
+            ')' if open == 0 => return text.get(at..).is_some_and(|it| it.starts_with("))")),
+            ')' => open -= 1,
+            _ => {}
+        }
+    }
+    true
 }
 
 pub fn ends_word(next: char) -> bool {
@@ -74,6 +117,16 @@ struct HereDocument {
     /// Tabs may precede the end.
     strips_tabs: bool,
     expands: bool,
+    /// Its place among the scanner's `documents`.
+    number: usize,
+}
+
+/// Where an expansion stands. Outside a plain word, bashkit reads it from raw text.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Word,
+    Braces,
+    Arithmetic,
 }
 
 /// Moves through a script, copying it from `rest` to `output`.
@@ -82,11 +135,55 @@ pub struct Scanner<'a> {
     output: String,
     /// The here-documents that begin on the next line.
     pending_documents: Vec<HereDocument>,
+    /// Each here-document's text, as the inside of a word in double quotes.
+    documents: Vec<String>,
+    /// How many expansions so far assign to a variable.
+    pub assignments: usize,
+    /// Why the command that is being read cannot run, as far as its words tell.
+    pub refusal: Option<Refusal>,
+    /// Its [`replacements`](super::syntax::Command::replacements) so far.
+    pub replacements: Vec<String>,
+    place: Place,
     pub nesting: usize,
     pub known: &'a mut ScriptFacts,
 }
 
 impl<'a> Scanner<'a> {
+    fn new(rest: &'a str, nesting: usize, known: &'a mut ScriptFacts) -> Self {
+        let (output, pending_documents, documents) = Default::default();
+        Self {
+            rest,
+            output,
+            pending_documents,
+            documents,
+            assignments: 0,
+            refusal: None,
+            replacements: Vec::new(),
+            place: Place::Word,
+            nesting,
+            known,
+        }
+    }
+
+    fn finish(self) -> String {
+        self.with_documents(&self.output)
+    }
+
+    /// Puts each here-document in its place in `text`.
+    fn with_documents(&self, text: &str) -> String {
+        let document = |number: &str| self.documents.get(number.parse::<usize>().ok()?);
+        let pieces = text.split(DOCUMENT).enumerate();
+        let placed = |(at, piece)| match at % 2 {
+            0 => piece,
+            _ => document(piece).map_or("", String::as_str),
+        };
+        pieces.map(placed).collect()
+    }
+
+    pub fn awaits_document(&self) -> bool {
+        !self.pending_documents.is_empty()
+    }
+
     pub fn copy(&mut self, bytes: usize) {
         let (taken, rest) = self.rest.split_at_checked(bytes).unwrap_or((self.rest, ""));
         self.output.push_str(taken);
@@ -153,54 +250,65 @@ impl<'a> Scanner<'a> {
             || ["<(", ">("].iter().any(|opening| self.rest.starts_with(opening))
     }
 
-    pub fn word(&mut self, is_piped: bool) {
-        let length = self.rest.len();
+    pub fn word(&mut self) {
+        let (start, length) = (self.rest, self.rest.len());
+        let mut is_pattern = false;
         loop {
-            if self.take("<(") || self.take(">(") {
-                self.substitution(')', is_piped);
+            if let Some(opening) = ["<(", ">("].into_iter().find(|it| self.rest.starts_with(it)) {
+                self.substitution(opening);
             } else if self.rest.len() < length && self.take("(") {
                 // An array or an extended glob.
-                self.balanced('(', ')', is_piped);
+                self.balanced();
             } else if self.rest.is_empty() || self.rest.starts_with(ends_word) {
+                let typed = start.get(..length - self.rest.len()).unwrap_or_default();
+                self.known.descends |= is_pattern && (typed.contains('/') || typed.contains("**"));
                 return;
             } else {
-                self.part(false, is_piped);
+                is_pattern |= self.rest.starts_with(['*', '?', '[']);
+                self.part(false);
             }
         }
     }
 
     pub fn brackets(&mut self) {
         self.take("(");
-        self.balanced('(', ')', false);
+        self.arithmetic();
     }
 
-    fn code(&mut self, is_bracketed: bool) {
-        let parts = self.script(is_bracketed);
-        self.output += &rewrite::write(&parts, self.known);
+    /// Drops `prefix` if it is next, and returns whether it was.
+    pub fn skip(&mut self, prefix: &str) -> bool {
+        self.rest.strip_prefix(prefix).map(|rest| self.rest = rest).is_some()
     }
 
     /// Copies one character of a word, or one quotation or expansion.
-    fn part(&mut self, is_quoted: bool, is_piped: bool) {
+    fn part(&mut self, is_quoted: bool) {
         if self.nesting >= MAX_NESTING {
             return self.copy(self.rest.len());
         }
         self.nesting += 1;
+        let start = self.rest;
         if self.take("\\") {
             self.next();
-        } else if self.rest.starts_with("$((") {
+        } else if self.rest.strip_prefix("$((").is_some_and(is_arithmetic) {
             self.copy(2);
-            self.balanced('(', ')', is_piped);
-        } else if self.take("$(") {
-            self.substitution(')', is_piped);
-        } else if self.take("`") {
-            self.substitution('`', is_piped);
+            self.arithmetic();
+            let text = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+            let text =
+                ["==", "!=", "<=", ">="].iter().fold(text.to_owned(), |it, op| it.replace(op, ""));
+            self.assignments += usize::from(["=", "++", "--"].iter().any(|it| text.contains(it)));
+        } else if self.rest.starts_with("$(") {
+            self.substitution("$(");
+        } else if self.skip("`") {
+            self.backquotes(is_quoted);
+        } else if self.skip("$$") || self.skip("${$}") {
+            self.put(&format!("${{{PID}}}"));
+        } else if self.skip("$BASHPID") || self.skip("${BASHPID}") {
+            self.put(&format!("$((${{BASHPID}}+${{{PID}}}-1+${{{PROCESS}}}*4099))"));
         } else if self.take("${") {
-            while !self.rest.is_empty() && !self.take("}") {
-                self.part(is_quoted, is_piped);
-            }
+            self.braces(is_quoted);
         } else if self.take("\"") {
             while !self.rest.is_empty() && !self.take("\"") {
-                self.part(true, is_piped);
+                self.part(true);
             }
         } else if !is_quoted && self.take("$'") {
             let start = self.output.len();
@@ -218,76 +326,242 @@ impl<'a> Scanner<'a> {
             self.next();
         }
         self.nesting -= 1;
+        if start.starts_with('$') {
+            let expansion = start.get(..start.len() - self.rest.len()).unwrap_or_default();
+            self.refusal = self.refusal.or(refusals::of_expansion(expansion, self.rest));
+        }
     }
 
-    /// Rewrites the script in a command or process substitution, up to `end`.
-    fn substitution(&mut self, end: char, is_piped: bool) {
+    /// Copies the rest of a `${…}`.
+    fn braces(&mut self, is_quoted: bool) {
+        let (variable, operator) = split_variable(self.rest);
+        self.assignments += usize::from(operator.starts_with(":=") || operator.starts_with('='));
+        let outer = self.place;
+        // Unless an operator follows, bashkit does not check that an element is set, and may not find
+        // it inside other braces. This one removes nothing.
+        let needs_operator = match outer {
+            Place::Word => {
+                self.known.forbids_unset && !CALL_STACK.iter().any(|it| variable.starts_with(it))
+            }
+            Place::Braces => true,
+            Place::Arithmetic => false,
+        };
+        if needs_operator && variable.ends_with(']') && operator.starts_with('}') {
+            self.copy(variable.len());
+            self.put("%");
+        }
+        let operator = operator.trim_start_matches(['[', '@', '*', ']']);
+        let has_pattern = operator.starts_with(['/', '#', '%']);
+        // How many slashes come before the replacement.
+        let mut slashes =
+            ["//", "/"].iter().find(|it| operator.starts_with(**it)).map(|it| it.len() + 1);
+        if outer == Place::Word {
+            self.place = Place::Braces;
+        }
+        let (start, mut is_literal) = (self.output.len(), false);
+        while !self.rest.is_empty() && !self.take("}") {
+            if self.rest.starts_with('/') {
+                slashes = slashes.map(|left| left.saturating_sub(1));
+            }
+            is_literal ^= is_quoted && self.rest.starts_with('\'');
+            let part = self.rest;
+            match slashes {
+                Some(left) if self.rest.starts_with('$') => self.in_replacing(left == 0, is_quoted),
+                // In double quotes bashkit removes the backslash twice.
+                _ if is_quoted && has_pattern && !is_literal && self.take(r"\\") => self.put(r"\\"),
+                _ => self.part(is_quoted),
+            }
+            let part = part.get(..part.len() - self.rest.len()).unwrap_or_default();
+            if has_pattern && part.starts_with('"') && part.contains(r"\\") {
+                self.refusal = self.refusal.or(Some(refusals::QUOTED_BACKSLASH));
+            }
+        }
+        let has_quotes = || self.output.get(start..).is_some_and(|it| it.contains('"'));
+        if slashes.is_some() && outer == Place::Braces && has_quotes() {
+            self.refusal = self.refusal.or(Some(refusals::NESTED_REPLACEMENT));
+        }
+        self.place = outer;
+    }
+
+    /// Copies an unquoted expansion in the pattern or the replacement of a `${name/…/…}`, which
+    /// bashkit would end at the first unquoted brace.
+    fn in_replacing(&mut self, is_replacement: bool, is_quoted: bool) {
+        let braced = self.rest.strip_prefix("${");
+        let (name, rest) = split_variable(braced.or(self.rest.get(1..)).unwrap_or_default());
+        let is_name = !name.is_empty() && !name.starts_with('[');
+        if is_replacement && is_name {
+            self.replacements.push(name.to_owned());
+        }
+        let is_short = name.len() == 1 || !name.starts_with(|it: char| it.is_ascii_digit());
+        let is_bare = is_name && is_short && !name.ends_with(']');
+        if braced.is_none() {
+            self.part(is_quoted);
+        } else if let Some(rest) = rest.strip_prefix('}').filter(|_| is_bare) {
+            let goes_on = rest.starts_with(|it: char| "_[".contains(it) || it.is_alphanumeric());
+            self.put(&format!("${name}{}", if goes_on { "\"\"" } else { "" }));
+            self.rest = rest;
+        } else {
+            if !is_replacement {
+                self.refusal = self.refusal.or(Some(refusals::COMPUTED_PATTERN));
+            }
+            self.put("\"");
+            self.part(is_quoted);
+            self.put("\"");
+        }
+    }
+
+    /// Rewrites the command or process substitution that is next, and begins with `opening`.
+    fn substitution(&mut self, opening: &str) {
         if self.nesting >= MAX_NESTING {
             return self.copy(self.rest.len());
         }
-        // `$(<file)` runs no command, and is special only as it stands.
-        let runs = !self.rest.trim_start().starts_with('<');
-        if runs && !self.output.ends_with(">(") {
-            self.output += &rewrite::regain_output(self.known);
-        }
-        if is_piped && runs {
-            self.output += &format!(" {};", rewrite::untraced(DRAIN));
-        }
+        self.skip(opening);
         self.nesting += 1;
-        if end == ')' {
-            self.code(true);
+        let (assignments, place) =
+            (self.assignments, std::mem::replace(&mut self.place, Place::Word));
+        let parts = self.script(true);
+        self.assignments = assignments;
+        self.place = place;
+        if self.skip(")") {
+            let scripts = rewrite::substitution(opening, &parts, self.known);
+            self.substitute(scripts);
         } else {
-            let mut is_escaped = false;
-            let length = self.rest.find(|next| {
-                let is_end = next == end && !is_escaped;
-                is_escaped = next == '\\' && !is_escaped;
-                is_end
-            });
-            let (inside, rest) = self.rest.split_at(length.unwrap_or(self.rest.len()));
-            self.rest = inside;
-            self.code(false);
-            self.rest = rest;
+            self.output += &(opening.to_owned() + &rewrite::write(&parts, self.known));
         }
-        self.next();
         self.nesting -= 1;
     }
 
-    fn balanced(&mut self, opening: char, closing: char, is_piped: bool) {
+    /// Rewrites the substitution after an opening backquote.
+    fn backquotes(&mut self, is_quoted: bool) {
+        let (mut script, mut rest) = (String::new(), self.rest.chars());
+        loop {
+            match rest.next() {
+                None => return self.put("`"),
+                Some('`') => break,
+                Some('\\') => match rest.next() {
+                    Some(next @ ('$' | '`' | '\\')) => script.push(next),
+                    Some('"') if is_quoted => script.push('"'),
+                    next => script.extend(['\\'].into_iter().chain(next)),
+                },
+                Some(next) => script.push(next),
+            }
+        }
+        self.rest = rest.as_str();
+        let mut inner = Scanner::new(&script, self.nesting, self.known);
+        let parts = inner.script(false);
+        let scripts = rewrite::substitution("$(", &parts, inner.known);
+        let scripts = scripts.map(|script| inner.with_documents(&script));
+        self.substitute(scripts);
+    }
+
+    fn substitute(&mut self, scripts: [String; 2]) {
+        // Where bashkit reads a substitution from raw text, it may end at a brace or a bracket, and an
+        // empty one counts as 0. So it gets nothing to misread, and in arithmetic only one.
+        let word = self
+            .output
+            .get(self.output.floor_char_boundary(self.output.len().saturating_sub(256))..);
+        let is_subscript = word.is_some_and(|word| word.rfind('[') > word.rfind(']'));
+        let text = match self.place {
+            _ if is_subscript => self.stored(&rewrite::joined(scripts)),
+            Place::Arithmetic => self.stored(&rewrite::joined(scripts)),
+            // Only the second script can tell that an earlier error has kept the first from running.
+            Place::Braces => scripts.map(|script| self.stored(&script)).concat(),
+            Place::Word => scripts.map(|script| format!("$({script})")).concat(),
+        };
+        self.output += &text;
+    }
+
+    /// Returns a substitution that names this script instead of holding it.
+    fn stored(&mut self, script: &str) -> String {
+        let script = self.with_documents(script);
+        let lines: String = script.matches('\n').collect();
+        format!("$(eval {STORED}{}{lines})", self.known.originals.add(&script))
+    }
+
+    fn arithmetic(&mut self) {
+        let outer = std::mem::replace(&mut self.place, Place::Arithmetic);
+        self.balanced();
+        self.place = outer;
+    }
+
+    fn balanced(&mut self) {
         let mut open = 1usize;
         while open > 0
             && let Some(next) = self.rest.chars().next()
         {
             if next == '#' && self.output.ends_with(char::is_whitespace) {
                 self.until(|c| c == '\n');
+                continue;
             }
-            open = open + usize::from(next == opening) - usize::from(next == closing);
-            self.part(false, is_piped);
+            open = open + usize::from(next == '(') - usize::from(next == ')');
+            self.part(false);
         }
     }
 
-    pub fn expect_document(&mut self, typed: &str, strips_tabs: bool) {
+    /// Returns the word that will hold the text of the here-document with this end.
+    pub fn expect_document(&mut self, typed: &str, strips_tabs: bool) -> String {
         let end = typed.replace(['\'', '"', '\\'], "");
-        self.pending_documents.push(HereDocument { expands: end == typed, end, strips_tabs });
+        let (expands, number) = (end == typed, self.documents.len());
+        self.documents.push(String::new());
+        self.pending_documents.push(HereDocument { end, strips_tabs, expands, number });
+        format!("\"{DOCUMENT}{number}{DOCUMENT}\"")
     }
 
+    /// Reads the here-documents that are due. Empty lines take their place.
     fn here_documents(&mut self) {
-        for HereDocument { end, strips_tabs, expands } in
+        for HereDocument { end, strips_tabs, expands, number } in
             std::mem::take(&mut self.pending_documents)
         {
-            let is_end = |line: &&str| {
-                end == if strips_tabs { line.trim_start_matches('\t') } else { line }
-                    .trim_end_matches('\n')
-            };
-            let lines = self.rest.split_inclusive('\n').take_while(|line| !is_end(line));
-            let (body, rest) = self.rest.split_at(lines.map(str::len).sum());
-            self.rest = body;
-            while expands && !self.rest.is_empty() {
-                self.part(true, false);
+            let mut body = String::new();
+            let mut is_continued = false;
+            for line in self.rest.split_inclusive('\n') {
+                self.skip(line);
+                self.output.extend(line.matches('\n'));
+                let line =
+                    if strips_tabs && !is_continued { line.trim_start_matches('\t') } else { line };
+                let line = line.strip_suffix('\n').unwrap_or(line);
+                if line == end && !is_continued {
+                    break;
+                }
+                is_continued =
+                    expands && line.bytes().rev().take_while(|it| *it == b'\\').count() % 2 == 1;
+                body.extend([line, "\n"]);
             }
-            self.copy(self.rest.len());
+            let mut inner = Scanner::new(&body, self.nesting + 1, self.known);
+            inner.document(expands);
+            let checks = rewrite::document_checks(inner.refusal, &inner.replacements);
+            let word = inner.finish() + &checks;
+            if let Some(document) = self.documents.get_mut(number) {
+                *document = word;
+            }
+        }
+    }
+
+    /// Turns a here-document's text into the inside of a word.
+    fn document(&mut self, expands: bool) {
+        while !self.rest.is_empty() {
+            let special = self.rest.find(['$', '`', '\\']).filter(|_| expands);
+            let (plain, rest) = self.rest.split_at(special.unwrap_or(self.rest.len()));
+            self.put(&inert(plain));
             self.rest = rest;
-            self.until(|c| c == '\n');
-            self.take("\n");
+            let name = rest.get(1..).unwrap_or_default();
+            let length = match name.find(|it: char| it != '_' && !it.is_ascii_alphanumeric()) {
+                _ if name.starts_with(|it: char| it.is_ascii_digit() || "@*#?-!".contains(it)) => 1,
+                length => length.unwrap_or(name.len()),
+            };
+            if rest.is_empty() || self.skip("\\\n") {
+            } else if let Some(escaped) = ["\\$", "\\`", "\\\\"].iter().find(|it| self.skip(it)) {
+                self.put(&inert(escaped.get(1..).unwrap_or_default()));
+            } else if ["`", "$(", "${", "$$", "$BASHPID"].iter().any(|it| rest.starts_with(it)) {
+                self.part(true);
+            } else if rest.starts_with('$') && length > 0 {
+                let (name, rest) = name.split_at(length);
+                self.put(&format!("${{{name}}}"));
+                self.rest = rest;
+            } else {
+                self.put(&inert(rest.get(..1).unwrap_or_default()));
+                self.rest = name;
+            }
         }
     }
 }
@@ -295,21 +569,27 @@ impl<'a> Scanner<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::shell::steps::STEP;
 
     fn rewrite_script(text: &str) -> String {
         super::rewrite_script(text, &mut ScriptFacts::default())
+    }
+
+    /// Returns the rewritten text without the steps that only take a command's output.
+    fn without_output_steps(text: &str) -> String {
+        let step = |name| format!("\"{STEP}/{name}/${{{PROCESS}}}\"");
+        rewrite_script(text).replace(&format!(" 2>>{} >>{}", step("error"), step("out")), "")
     }
 
     #[test]
     fn data_and_patterns_are_left_alone() {
         for text in [
             "echo 'a | while b' \"c | { d\" $'e\\' | if f' # g | (h)",
-            "cat <<'E' <<-F\n\tE\na | while b\nE\n\tc | (d)\n\tF\n",
             "[[ a =~ ^(b|(c))$ ]]; ((d|(e))); echo $((f|(g))) @(h|(i)) ${j//|(/k}",
-            "case $a in b|if) c || (d) ;; esac; e >| f",
+            "case $a in b|if) c || d ;; esac",
             "a=(b # it's\n c); echo 'd | (e)'",
         ] {
-            assert_eq!(rewrite_script(text), text);
+            assert_eq!(without_output_steps(text), text);
         }
     }
 
@@ -321,10 +601,10 @@ mod tests {
         let words: Vec<&str> = words.split(' ').collect();
         let frames = [
             "echo@",
-            "a=b c@ > o",
+            "a=b c@",
             "for s in@; do :; done",
             "if ! case sh in a|sh) b@;; (bash) ;; esac; then c@; fi",
-            "a=(@ ) b \"$(c@)\" `d@` | e@",
+            "a=(@ ) b && e@",
         ];
         for _ in 0..5_000 {
             let mut word = |_| {
@@ -333,12 +613,12 @@ mod tests {
             };
             let arguments: String = (0..6).map(&mut word).collect();
             let text = random.choice(frames).unwrap().replace('@', &arguments);
-            assert_eq!(rewrite_script(&text), text);
+            assert_eq!(without_output_steps(&text), text);
         }
     }
 
     #[test]
-    fn any_text_keeps_its_lines_and_its_words() {
+    fn any_text_is_rewritten_and_keeps_its_lines() {
         let mut random = fastrand::Rng::with_seed(5);
         let pieces = "| ( ) $( ${ } ` ' \" \\ << \n é while for do done case in esac { # [[ $(( <( \
             ; ;; & < > &> function coproc";
@@ -346,8 +626,9 @@ mod tests {
         for _ in 0..20_000 {
             let text: String = (0..16).map(|_| *random.choice(&pieces).unwrap()).collect();
             let output = rewrite_script(&text);
-            for kept in ['é', '\n', '`', '#'] {
-                assert_eq!(output.matches(kept).count(), text.matches(kept).count(), "{text:?}");
+            // A last comment gains a line break, and a here-document's expansions move.
+            if !text.contains('#') && !text.contains("<<") {
+                assert_eq!(output.matches('\n').count(), text.matches('\n').count(), "{text:?}");
             }
         }
         assert_eq!(rewrite_script(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
