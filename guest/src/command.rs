@@ -262,10 +262,10 @@ fn follow_verdict(
 /// Gives a process substitution's content as a pipe. Another sandbox can open a pipe through
 /// `/dev/fd`, but perhaps not a file that belongs to this one.
 fn substitution_descriptor(substitution: &NamedTempFile) -> io::Result<OwnedFd> {
-    let mut file = substitution.reopen()?;
-    if file.metadata()?.len() == 0 {
-        return Ok(file.into());
+    if substitution.as_file().metadata()?.len() == 0 {
+        return Ok(substitution.as_file().try_clone()?.into());
     }
+    let mut file = substitution.reopen()?;
     let (reader, mut writer) = io::pipe()?;
     std::thread::Builder::new().spawn(move || io::copy(&mut file, &mut writer))?;
     Ok(reader.into())

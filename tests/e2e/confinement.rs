@@ -87,9 +87,9 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
             find / -regex "/\(proc\|usr\|etc\|sys\|lib.*\)" -prune -o -print | while read -r path; do [ -S "$path" ] && echo "$path"; done | sort
             ls -d /run /home /root /mnt"#,
         );
-        // The last two are the sockets that the second search finds. The embedded shell sees none as a socket.
+        // The last two are the sockets that the second search finds.
         let ours = if is_portable() {
-            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/interpreter\n"
+            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/interpreter\n/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n"
         } else {
             "/.bulkhead/git.sock\n/.bulkhead/shell.sock\n/.bulkhead/git.sock\n/.bulkhead/shell.sock\n"
         };

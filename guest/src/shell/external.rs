@@ -1,7 +1,8 @@
 //! Runs a script's command as a job, with the descriptors that its process has.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::fs::{File, Permissions};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
 use tempfile::NamedTempFile;
@@ -52,7 +53,8 @@ pub async fn run(shell: &Shell, id: i64, mut command: RunningCommand) -> io::Res
         relay(&shell.job, err_relay, ended),
     );
     for (copy, stream) in written {
-        stream.write(&shell.job, &read_whole(copy.reopen()?)?).await?;
+        copy.as_file().rewind()?;
+        stream.write(&shell.job, &read_whole(copy.as_file())?).await?;
     }
     match out.and(err) {
         // The command has met the same error, and its status already reflects that.
@@ -106,7 +108,11 @@ async fn copy_descriptors(
                 let bytes = tokio::task::spawn_blocking(move || read_whole(job.input())).await??;
                 copy.reopen()?.write_all(&bytes)?;
             }
-            None => written.push((copy.clone(), stream)),
+            None => {
+                // A command that reads it must fail, and not take the file to be empty.
+                copy.as_file().set_permissions(Permissions::from_mode(0o200))?;
+                written.push((copy.clone(), stream));
+            }
         }
         command.job.substitutions.insert(number, copy);
     }

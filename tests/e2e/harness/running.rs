@@ -34,9 +34,10 @@ pub struct Collector {
     taken: usize,
 }
 
-/// Polls until `probe` gives something.
+/// Polls until `probe` gives something. `E2E_SLOWNESS=5` waits five times as long.
 fn poll_until_timeout<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + WAIT_TIMEOUT;
+    let slowness = std::env::var("E2E_SLOWNESS").map_or(1, |times| times.parse().unwrap());
+    let deadline = Instant::now() + WAIT_TIMEOUT * slowness;
     loop {
         match probe() {
             None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(3)),
